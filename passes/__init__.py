@@ -1,0 +1,1 @@
+"""Graph passes: find, plan and rewrite a joint graph, and rewrite a traced module."""

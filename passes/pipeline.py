@@ -1,0 +1,103 @@
+"""The whole joint pass: find, plan, rewrite, recompute, partition."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from torch import fx
+
+from rmm_fx import _torch
+from rmm_fx._torch import Graphs
+from rmm_fx.passes import steer
+from rmm_fx.passes.blocks import block_boundaries
+from rmm_fx.passes.find import Layer, find_layers
+from rmm_fx.passes.joint import Joint, analyse
+from rmm_fx.passes.ledger import Ledger
+from rmm_fx.passes.normalise import normalise
+from rmm_fx.passes.plan import Group, Input, Plan, Weight, plan
+from rmm_fx.passes.recompute import recompute
+from rmm_fx.passes.rewrite import rewrite
+from rmm_fx.report import LayerReport, Reason, Report
+from rmm_fx.sketches.table import EXACT, IMPORTANCE
+
+
+@dataclass(frozen=True)
+class GraphReport:
+    """A graph can serve many layers, so its report names them by call path and by weight input."""
+
+    report: Report
+    weights: tuple[int, ...]
+
+
+@dataclass(frozen=True)
+class Survey:
+    """A joint graph, Inductor's partition of it, and the plan for it."""
+
+    joint: Joint
+    inductor: Graphs
+    plan: Plan
+
+
+def survey(module: fx.GraphModule, inputs: Any, weights: Mapping[int, Weight], options: dict[str, Any]) -> Survey:
+    """Plan without rewriting. `options` are the keyword arguments that a partitioner gets."""
+    normalise(module)
+    joint = _analyse(module, weights, options)
+    inductor = steer.partition_copy(joint, inputs, _for_partitioner(options))
+    baseline = steer.saved_by(inductor[1], joint) | steer.dropout_seeds(joint)
+    return Survey(joint, inductor, plan(joint, find_layers(joint), weights, baseline))
+
+
+def run(
+    module: fx.GraphModule,
+    inputs: Any,
+    weights: Mapping[int, Weight],
+    memory_budget: float | None,
+    options: dict[str, Any],
+) -> tuple[Graphs, GraphReport]:
+    found = survey(module, inputs, weights, options)
+    groups = found.plan.groups
+    graphs, recomputed = found.inductor, []
+    baseline = steer.saved_by(graphs[1], found.joint)
+    before = after = steer.activation_bytes(baseline, found.joint)
+    if memory_budget is not None or any(g.reason is None or g.bytes_freed for g in groups):
+        boundaries = block_boundaries(found.joint, baseline)
+        summaries = rewrite(found.joint, found.plan)
+        module.graph.eliminate_dead_code()
+        joint = _analyse(module, weights, options)
+        ledger = Ledger.of(joint, found.plan.saved | summaries)
+        most_bytes = None if memory_budget is None else memory_budget * before
+        recomputed = recompute(ledger, boundaries, most_bytes, sum(g.time_saved for g in groups))
+        graphs = steer.partition_as(Ledger.of(joint, ledger.saved), inputs, _for_partitioner(options))
+        after = steer.activation_bytes(steer.saved_by(graphs[1], joint), joint)
+    layers = [(group, layer) for group in groups for layer in group.layers]
+    reports = tuple(_describe(group, layer) for group, layer in layers)
+    report = Report(reports, tuple(recomputed), after, before, memory_budget)
+    return graphs, GraphReport(report, tuple(layer.weight for _, layer in layers))
+
+
+def _analyse(module: fx.GraphModule, weights: Mapping[int, Weight], options: dict[str, Any]) -> Joint:
+    static = set(options.get("static_lifetime_input_indices") or ())
+    return analyse(module, options["num_fwd_outputs"], weights, static)
+
+
+def _for_partitioner(options: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in options.items() if key != "num_fwd_outputs"}
+
+
+def _describe(group: Group, layer: Layer) -> LayerReport:
+    settings, rows = group.settings, _torch.hint(layer.activation.rows)
+    untouched = group.reason is not None and group.input is not Input.REBUILT
+    still_saved = settings.sketch == IMPORTANCE and group.input is Input.KEPT
+    return LayerReport(
+        name=layer.path,
+        shape=(layer.output_grad.width, layer.activation.width),
+        sketch=EXACT if untouched else settings.sketch,
+        ratio=1 if group.reason else settings.ratio,
+        rows=rows,
+        rows_kept=rows if group.reason else settings.rows_kept(rows),
+        bytes_freed=group.bytes_freed if layer is group.layers[0] else 0,
+        flops=layer.flops,
+        reason=group.reason or (Reason.INPUT_KEPT if still_saved else None),
+    )

@@ -1,0 +1,242 @@
+"""Decide, for each saved activation, how its layers get their gradients. Nothing is edited here."""
+
+from __future__ import annotations
+
+import dataclasses
+import enum
+from collections import defaultdict
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from rmm_fx import _torch
+from rmm_fx._torch import operator_name
+from rmm_fx.names import Owner, nearest_caller
+from rmm_fx.passes import cost, nodes, rules
+from rmm_fx.passes.find import Layer
+from rmm_fx.passes.joint import Joint
+from rmm_fx.passes.ledger import Ledger
+from rmm_fx.report import Reason
+from rmm_fx.sketches.estimator import MOST_SHARERS, Settings
+from rmm_fx.sketches.table import AUTO, COUNTSKETCH, EXACT, IMPORTANCE
+
+
+@dataclass(frozen=True)
+class Weight:
+    """What the backend knows of a trainable input that the joint graph does not show."""
+
+    owners: tuple[Owner, ...]
+    replicated: bool = False
+
+
+class Input(enum.Enum):
+    """Where backward gets a layer's input."""
+
+    HELD = "backward has it anyway"
+    REBUILT = "computed from what backward has"
+    REPLACED = "a sketch is saved in its place"
+    KEPT = "saved for this gradient alone"
+
+
+@dataclass(frozen=True)
+class Group:
+    """Layers that read one activation and share one draw. With a `reason`, they stay exact."""
+
+    layers: tuple[Layer, ...]
+    settings: Settings
+    reason: Reason | None = None
+    input: Input = Input.KEPT
+    bytes_freed: int = 0
+
+    @property
+    def time_saved(self) -> float:
+        machine = cost.machine_for(nodes.value(self.layers[0].gradient))
+        flops = sum(layer.flops for layer in self.layers)
+        return 0 if self.reason else flops * (1 - 1 / self.settings.ratio) / machine.flops
+
+
+@dataclass(frozen=True)
+class Plan:
+    groups: tuple[Group, ...]
+    saved: frozenset[Node]
+
+
+def plan(
+    joint: Joint, layers: Sequence[Layer], weights: Mapping[int, Weight], baseline: Collection[Node]
+) -> Plan:
+    """`baseline` is what Inductor saves. The plan never saves an activation more than that."""
+    by_storage: dict[Node, list[Group]] = defaultdict(list)
+    for group in _groups(joint, layers, weights):
+        by_storage[nodes.storage(group.layers[0].activation.node)].append(group)
+    untouched = [g for groups in by_storage.values() for g in groups if g.settings.sketch == EXACT]
+    gradients = {layer.gradient for layer in layers} - {layer.gradient for g in untouched for layer in g.layers}
+    before = Ledger.of(joint, baseline)
+    ledger = Ledger.of(joint, baseline, ignoring=gradients)
+    decided = []
+    for stored in joint.sorted(by_storage):
+        groups = [group for group in by_storage[stored] if group.settings.sketch != EXACT]
+        if groups:
+            decided += _place(stored, groups, ledger, before, gradients)
+    decided = sorted([*decided, *untouched], key=lambda group: joint.order[group.layers[0].forward])
+    return Plan(tuple(decided), frozenset(ledger.saved))
+
+
+def _groups(joint: Joint, layers: Sequence[Layer], weights: Mapping[int, Weight]) -> list[Group]:
+    """Only neighbours share a draw: it makes each one's output gradient wait for all the others."""
+    tables = [node for node in joint.forward if operator_name(node) == "embedding"]
+    vocabularies = {nodes.shape(nodes.source(node))[0] for node in tables}
+    embedded = {index for node in tables for index in joint.weights.get(nodes.source(node), ())}
+    groups: list[Group] = []
+    for layer in layers:
+        weight = weights[layer.weight]
+        owner = weight.owners[nearest_caller([owner.name for owner in weight.owners], layer.path)]
+        shape = layer.output_grad.width, layer.activation.width
+        head = layer.weight in embedded or (layer.last and rules.is_head(shape, vocabularies))
+        settings, reason = _settle(layer, owner, head, weight.replicated)
+        previous = groups[-1] if groups else None
+        if (
+            previous
+            and (previous.settings, previous.reason) == (settings, reason)
+            and previous.layers[0].activation == layer.activation
+            and previous.layers[0].offsets is layer.offsets
+            and (len(previous.layers) < MOST_SHARERS or settings.sketch not in (AUTO, IMPORTANCE))
+        ):
+            groups[-1] = dataclasses.replace(previous, layers=(*previous.layers, layer))
+        else:
+            groups.append(Group((layer,), settings, reason))
+    return groups
+
+
+def _settle(layer: Layer, owner: Owner, head: bool, replicated: bool) -> tuple[Settings, Reason | None]:
+    settings, rows = owner.settings, layer.activation.rows
+    reason = rules.reason_to_stay_exact(owner, head)
+    if reason is None:
+        if _torch.depends_on_data(rows):
+            reason = Reason.DATA_DEPENDENT
+        elif replicated:
+            reason = Reason.REPLICATED
+        elif _torch.known(rows <= settings.min_rows):
+            reason = Reason.FEW_ROWS
+        elif layer.offsets is not None and settings.sketch not in (AUTO, IMPORTANCE):
+            reason = Reason.GROUPED
+    if reason is not None:
+        return dataclasses.replace(settings, sketch=EXACT), reason
+    if settings.ratio == 1:
+        return dataclasses.replace(settings, sketch=IMPORTANCE), Reason.RATIO_ONE
+    if layer.offsets is not None:
+        # Centring needs each expert's column sums, which would cost another grouped matmul.
+        return dataclasses.replace(settings, sketch=IMPORTANCE, center=False, rank=0), None
+    return settings, None
+
+
+def _place(
+    stored: Node, groups: list[Group], ledger: Ledger, before: Ledger, gradients: set[Node]
+) -> list[Group]:
+    """Choose where the groups that read `stored` get it from, and enter that in the ledger."""
+    size = nodes.nbytes(stored)
+    groups = [_unless_too_small(group) for group in groups]
+    stand_ins = ledger.smaller_stand_ins(stored, gradients) if stored in ledger.saved else None
+    if stored not in before.saved or (ledger.holds(stored) and stand_ins is None):
+        _require(stored, ledger, before)
+        return [_resolved(group, IMPORTANCE, Input.HELD) for group in groups]
+
+    sampled = all(group.settings.sketch in (AUTO, IMPORTANCE) for group in groups)
+    if sampled and stand_ins is None and (freed := _rebuild(stored, groups, ledger)):
+        return _crediting(freed, [_resolved(group, IMPORTANCE, Input.REBUILT) for group in groups])
+
+    sketches = [_resolved(group, COUNTSKETCH, Input.REPLACED) for group in groups]
+    freed = size - sum(map(nodes.nbytes, stand_ins or ())) - sum(map(_sketch_bytes, sketches))
+    if freed > 0 and all(map(_worth_replacing, groups)):
+        ledger.saved.discard(stored)
+        ledger.saved.update(stand_ins or ())
+        ledger.recomputed.difference_update(stand_ins or ())
+        return _crediting(freed, sketches)
+
+    if not sampled and stand_ins is None and (freed := _rebuild(stored, groups, ledger)):
+        return _crediting(freed, [_resolved(group, IMPORTANCE, Input.REBUILT) for group in groups])
+    ledger.saved.add(stored)
+    return [_resolved(group, IMPORTANCE, Input.KEPT) for group in groups]
+
+
+def _require(node: Node, ledger: Ledger, before: Ledger) -> None:
+    """Get `node` the way Inductor does, as it may from a checkpoint."""
+    waiting = [node]
+    while waiting:
+        node = waiting.pop()
+        if before.holds(node) and not ledger.holds(node):
+            (ledger.saved if node in before.saved else ledger.recomputed).add(node)
+            waiting += () if node in before.saved else node.all_input_nodes
+
+
+def _rebuild(stored: Node, groups: list[Group], ledger: Ledger) -> int:
+    """Enter a cheap way to compute `stored` again, and return the bytes it frees; 0 if none."""
+    machine = cost.machine_for(nodes.value(stored))
+    size = nodes.nbytes(stored)
+    exact = all(group.reason is Reason.NO_GAIN for group in groups)
+    if exact and size < 2 * machine.launch * machine.bandwidth:
+        return 0
+
+    def allowed(node: Node) -> bool:
+        # Attention written out as matmuls ends in a product of two activations.
+        return cost.is_light(node) or (node.name in attention)
+
+    attention: set[str] = set()
+    recipe = ledger.recipe(stored, allowed)
+    if recipe and len(recipe.extra) == 1 and _is_attention_product(product := min(recipe.extra), ledger):
+        attention.add(product.name)
+        deeper = ledger.recipe(stored, allowed)
+        if deeper and deeper.heavy_time <= sum(group.time_saved for group in groups):
+            recipe = deeper
+    if recipe is None or 2 * recipe.extra_bytes > size:
+        return 0
+    ledger.follow(recipe)
+    return size - recipe.extra_bytes
+
+
+def _is_attention_product(node: Node, ledger: Ledger) -> bool:
+    weights = ledger.joint.weights
+    return operator_name(node) == "bmm" and not any(m in weights for m in nodes.matrices(node))
+
+
+def _unless_too_small(group: Group) -> Group:
+    """On a GPU, `auto` leaves a gradient exact where sampling would take longer than it saves."""
+    first = group.layers[0]
+    x = nodes.value(first.activation.node)
+    if group.reason or group.settings.sketch != AUTO or x.device.type == "cpu":
+        return group
+    x_bytes = nodes.nbytes(first.activation.node)
+    y_bytes = sum(nodes.nbytes(layer.output_grad.node) for layer in group.layers)
+    summed_anyway = all(layer.bias_gradients for layer in group.layers)
+    moved = y_bytes * (not summed_anyway) + 2 * (x_bytes + y_bytes) / group.settings.ratio
+    # Where the row count varies, this batch says nothing of the next: compare the cost per row.
+    launches = 6 if isinstance(first.activation.rows, int) else 0
+    if group.time_saved > cost.machine_for(x).moving(moved, launches):
+        return group
+    exact = dataclasses.replace(group.settings, ratio=1)
+    return dataclasses.replace(group, settings=exact, reason=Reason.NO_GAIN)
+
+
+def _worth_replacing(group: Group) -> bool:
+    if group.reason or group.settings.sketch == IMPORTANCE:
+        return False
+    widest = max(layer.output_grad.width for layer in group.layers)
+    return group.settings.sketch != AUTO or rules.is_wide((widest, group.layers[0].activation.width))
+
+
+def _sketch_bytes(group: Group) -> int:
+    activation, settings = group.layers[0].activation, group.settings
+    size, rows = nodes.nbytes(activation.node), activation.rows
+    exact_part = (settings.center + settings.rank) * activation.width * 4
+    if not isinstance(rows, int):
+        return int(size / settings.ratio + size * settings.rank / activation.width)
+    return (size * settings.rows_kept(rows)) // rows + exact_part + rows * settings.rank * 4
+
+
+def _resolved(group: Group, automatic: str, where: Input) -> Group:
+    sketch = automatic if group.settings.sketch == AUTO else group.settings.sketch
+    return dataclasses.replace(group, settings=dataclasses.replace(group.settings, sketch=sketch), input=where)
+
+
+def _crediting(freed: int, groups: list[Group]) -> list[Group]:
+    return [dataclasses.replace(groups[0], bytes_freed=freed), *groups[1:]]

@@ -1,0 +1,99 @@
+"""Trade time for memory: stop saving the tensors that are cheapest, per byte, to compute again."""
+
+from __future__ import annotations
+
+import heapq
+from dataclasses import dataclass
+
+from torch.fx import Node
+
+from rmm_fx._torch import operator_name
+from rmm_fx.passes import cost, nodes
+from rmm_fx.passes.ledger import Ledger, Recipe
+from rmm_fx.report import Recomputed
+
+# With no budget, this share of the time that sketching saves goes to recomputation.
+SPARE_TIME = 0.08
+# A tensor is not worth a line in the report, or a kernel, below this share of the largest one.
+_NEGLIGIBLE = 1 / 64
+
+
+@dataclass(frozen=True)
+class _Move:
+    recipe: Recipe
+    freed: int
+    time: float
+
+    @property
+    def price(self) -> float:
+        return self.time / self.freed
+
+
+def recompute(
+    ledger: Ledger, boundaries: list[Node], most_bytes: float | None, time_saved: float
+) -> list[Recomputed]:
+    """Drop tensors from the ledger until `most_bytes` are left, or with None, while it is cheap."""
+    pinned = _anchors(ledger, boundaries)
+    order = ledger.joint.order
+    candidates = ledger.saved - ledger.joint.static
+    excess = ledger.bytes - (most_bytes or 0)
+    spare = SPARE_TIME * time_saved
+    smallest = _NEGLIGIBLE * max(map(nodes.nbytes, candidates), default=0) * (most_bytes is None)
+
+    # Equal prices go to the earliest block, whose tensors stay in memory the longest.
+    queue = [(0.0, order[node], node) for node in ledger.joint.sorted(candidates)]
+    dropped = []
+    while queue and (most_bytes is None or excess > 0 or spare > 0):
+        quoted, position, node = heapq.heappop(queue)
+        if node not in ledger.saved or node in pinned or nodes.nbytes(node) < smallest:
+            continue
+        move = _best_move(ledger, node, pinned, heavy=most_bytes is not None and excess > 0)
+        if move is None:
+            continue
+        if move.price > quoted:
+            heapq.heappush(queue, (move.price, position, node))
+        elif move.time <= spare or (most_bytes is not None and excess > 0):
+            ledger.follow(move.recipe)
+            excess, spare = excess - move.freed, spare - move.time
+            for extra in ledger.joint.sorted(move.recipe.extra):
+                heapq.heappush(queue, (0.0, order[extra], extra))
+            dropped.append((position, _describe(node, move)))
+    return [description for _, description in sorted(dropped, key=lambda item: item[0])]
+
+
+def _anchors(ledger: Ledger, boundaries: list[Node]) -> set[Node]:
+    """What must never be recomputed: each boundary, or the saved tensors it comes from for free."""
+    pinned: set[Node] = set()
+    for boundary in map(nodes.storage, boundaries):
+        frontier = Ledger(ledger.joint, ledger.saved | pinned, set())
+        recipe = None if frontier.holds(boundary) else frontier.recipe(boundary, cost.is_light)
+        if recipe and not recipe.extra and sum(map(nodes.nbytes, recipe.reads)) < 1.5 * nodes.nbytes(boundary):
+            pinned |= recipe.reads
+        else:
+            pinned.add(boundary)
+    return pinned
+
+
+def _best_move(ledger: Ledger, node: Node, pinned: set[Node], heavy: bool) -> _Move | None:
+    def light(step: Node) -> bool:
+        return step not in pinned and cost.is_light(step)
+
+    def anything(step: Node) -> bool:
+        return light(step) or (step not in pinned and cost.heavy_time(step) is not None)
+
+    moves = []
+    for allowed in (light, anything) if heavy else (light,):
+        if (recipe := ledger.recipe(node, allowed)) is None:
+            continue
+        freed = sum(map(nodes.nbytes, ledger.freed_by(recipe))) - recipe.extra_bytes
+        moved = nodes.nbytes(node) + sum(map(nodes.nbytes, recipe.reads))
+        if freed > 0:
+            time = recipe.heavy_time + cost.machine_for(nodes.value(node)).moving(moved)
+            moves.append(_Move(recipe, freed, time))
+    return min(moves, key=lambda move: move.price, default=None)
+
+
+def _describe(node: Node, move: _Move) -> Recomputed:
+    steps = sorted(move.recipe.steps, key=lambda step: (cost.heavy_time(step) or 0, step is node, step.name))
+    paths = nodes.module_paths(steps[-1])
+    return Recomputed(paths[-1] if paths else "", operator_name(steps[-1]).strip("_"), move.freed)

@@ -1,0 +1,181 @@
+"""`apply`: rewrite the linear calls of a traced module, so that it trains eagerly with sketches.
+
+before    q = self.q(x);  k = self.k(x)
+after     q, k = self.rmm_0(x, (), self.q.weight, self.q.bias, self.k.weight, self.k.bias)
+"""
+
+from __future__ import annotations
+
+import copy
+import dataclasses
+import operator
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+from torch.fx import Node
+
+from rmm_fx import _torch
+from rmm_fx.names import Names, linear_weights, nearest_caller
+from rmm_fx.passes import nodes, rules
+from rmm_fx.passes.eager import SketchedLinears
+from rmm_fx.passes.producers import call_name, changes_in_place, origin_of
+from rmm_fx.policy import Policy
+from rmm_fx.report import LayerReport, Reason, Report
+from rmm_fx.sketches.estimator import Settings
+from rmm_fx.sketches.table import AUTO, COUNTSKETCH, EXACT, IMPORTANCE
+
+
+@dataclass(frozen=True)
+class _Call:
+    """`linear(input, weight, bias)`. A string stands for an attribute of the module."""
+
+    node: Node
+    input: Node
+    weight: str
+    bias: str | None
+    # Whether the weight is inputs x outputs, as in `x @ w`.
+    transposed: bool = False
+
+
+def rewrite_traced(module: fx.GraphModule, policy: Policy, names: Names) -> tuple[fx.GraphModule, Report]:
+    """A rewritten copy that shares the module's tensors, and what was done to each layer."""
+    result = _structural_copy(module)
+    graph = result.graph
+    calls = [call for node in graph.nodes if (call := _as_linear(node, result))]
+    tables = _embedding_tables(result)
+    inner = nodes.upstream_of([call.node for call in calls], graph)
+    epochs = _mutation_epochs(result)
+
+    groups: dict[tuple[Node, int, Settings], list[_Call]] = defaultdict(list)
+    layers = []
+    for call in calls:
+        weight = _attribute(result, call.weight)
+        owners = names.owners(weight, policy)
+        path = next(reversed(nodes.module_paths(call.node)), call.weight)
+        owner = owners[nearest_caller([owner.name for owner in owners], path)]
+        shape = _shape(result, call)
+        head = any(weight is table for table in tables) or (
+            call.node not in inner and rules.is_head(shape, [len(table) for table in tables])
+        )
+        reason = rules.reason_to_stay_exact(owner, head)
+        settings = dataclasses.replace(owner.settings, sketch=EXACT) if reason else owner.settings
+        layers.append(LayerReport(owner.name, shape, settings.sketch, 1 if reason else settings.ratio, reason=reason))
+        if reason is None:
+            groups[call.input, epochs[call.node], settings].append(call)
+
+    found = {id(_attribute(result, call.weight)) for call in calls}
+    layers += [
+        LayerReport(names.of_layer(inner, attribute)[0], (weight.shape[-2], weight.shape[-1]), reason=Reason.NOT_FOUND)
+        for inner, attribute, weight in linear_weights(module.modules())
+        if weight.requires_grad and id(weight) not in found and hasattr(inner, "in_features")
+    ]
+
+    # Replacing one group changes the input nodes of later ones, so decide everything first.
+    replacements = [_module_for(result, group, policy, settings, stream) for stream, ((_, _, settings), group) in enumerate(groups.items())]
+    renamed: dict[Node, Node] = {}
+    for group, (replacement, sources) in zip(groups.values(), replacements, strict=True):
+        _replace(result, group, replacement, sources, renamed)
+    graph.lint()
+    result.recompile()
+    return result, Report(tuple(layers))
+
+
+def _as_linear(node: Node, module: fx.GraphModule) -> _Call | None:
+    name = call_name(node, module)
+    if node.op == "call_module":
+        layer = module.get_submodule(str(node.target))
+        plain = type(layer).forward is nn.Linear.forward and not _torch.has_hooks(layer)
+        if not (plain and isinstance(layer.weight, nn.Parameter)):
+            return None
+        bias = None if layer.bias is None else f"{node.target}.bias"
+        return _Call(node, node.all_input_nodes[0], f"{node.target}.weight", bias)
+    given: dict[str, Any]
+    if name == "linear":
+        given = {**dict(zip(("input", "weight", "bias"), node.args, strict=False)), **node.kwargs}
+    elif name in ("matmul", "mm") and not node.kwargs:
+        given = dict(zip(("input", "weight"), node.args, strict=True))
+    elif name == "addmm" and not node.kwargs:
+        given = dict(zip(("bias", "input", "weight"), node.args, strict=True))
+    else:
+        return None
+    weight, bias = given["weight"], given.get("bias")
+    if not _is_parameter(weight, module, 2) or not (bias is None or _is_parameter(bias, module, 1)):
+        return None
+    return _Call(node, given["input"], weight.target, bias and bias.target, name != "linear")
+
+
+def _is_parameter(node: Any, module: fx.GraphModule, dims: int) -> bool:
+    tensor = _attribute(module, str(node.target)) if getattr(node, "op", "") == "get_attr" else None
+    return isinstance(tensor, nn.Parameter) and tensor.dim() == dims
+
+
+def _attribute(module: nn.Module, target: str) -> Tensor:
+    return operator.attrgetter(target)(module)
+
+
+def _shape(module: nn.Module, call: _Call) -> tuple[int, int]:
+    first, second = _attribute(module, call.weight).shape
+    return (second, first) if call.transposed else (first, second)
+
+
+def _embedding_tables(module: fx.GraphModule) -> list[Tensor]:
+    tables = [inner.weight for inner in module.modules() if isinstance(inner, nn.Embedding)]
+    for node in module.graph.nodes:
+        if node.op == "call_function" and call_name(node, module) == "embedding":
+            tables += [_attribute(module, str(n.target)) for n in node.all_input_nodes if _is_parameter(n, module, 2)]
+    return tables
+
+
+def _mutation_epochs(module: fx.GraphModule) -> dict[Node, int]:
+    """Calls on either side of an in-place operation may not be reading the same values."""
+    epochs, count = {}, 0
+    for node in module.graph.nodes:
+        # Changing a layer's own fresh output, as ReLU(inplace=True) does, touches nothing else.
+        fresh = node.args and isinstance(node.args[0], Node) and len(node.args[0].users) == 1 and call_name(node.args[0], module) == "linear"
+        count += changes_in_place(node, module) and not fresh
+        epochs[node] = count
+    return epochs
+
+
+def _module_for(module: fx.GraphModule, group: list[_Call], policy: Policy, settings: Settings, stream: int) -> tuple[SketchedLinears, list[Node]]:
+    origin = origin_of(group[0].input, module)
+    sketch = settings.sketch
+    if settings.ratio == 1:
+        sketch = IMPORTANCE
+    elif sketch == AUTO:
+        wide = all(rules.is_wide(_shape(module, call)) for call in group)
+        sketch = COUNTSKETCH if wide and not origin.held and origin.rebuild is None else IMPORTANCE
+    rebuild = origin.rebuild if sketch == IMPORTANCE else None
+    transposed = tuple(call.transposed for call in group)
+    replacement = SketchedLinears(policy, dataclasses.replace(settings, sketch=sketch), stream, transposed, origin.held, rebuild)
+    return replacement, list(origin.sources) if rebuild else []
+
+
+def _replace(module: fx.GraphModule, group: list[_Call], replacement: SketchedLinears, sources: list[Any], renamed: dict[Node, Node]) -> None:
+    graph = module.graph
+    name = f"rmm_{group[0].node.name}"
+    module.add_module(name, replacement)
+    with graph.inserting_before(group[0].node):
+        inputs = [renamed.get(n, n) if isinstance(n, Node) else _read(graph, n) for n in (group[0].input, *sources)]
+        tensors = [_read(graph, target) for call in group for target in (call.weight, call.bias)]
+        outputs = graph.call_module(name, (inputs[0], tuple(inputs[1:]), *tensors))
+        for index, call in enumerate(group):
+            renamed[call.node] = graph.call_function(operator.getitem, (outputs, index))
+            renamed[call.node].meta = call.node.meta
+    for call in group:
+        call.node.replace_all_uses_with(renamed[call.node])
+        graph.erase_node(call.node)
+
+
+def _read(graph: fx.Graph, target: Any) -> Node | None:
+    return None if target is None else graph.create_node("get_attr", target)
+
+
+def _structural_copy(module: fx.GraphModule) -> fx.GraphModule:
+    """New modules and a new graph around the same parameters and buffers."""
+    shared = {id(tensor): tensor for tensor in (*module.parameters(), *module.buffers())}
+    with torch.no_grad():
+        return copy.deepcopy(module, shared)

@@ -1,0 +1,108 @@
+"""The `torch.compile` backend, and its counterpart for `functorch.compile`."""
+
+from __future__ import annotations
+
+import hashlib
+import weakref
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, fx
+
+from rmm_fx import _torch, notices
+from rmm_fx._torch import Graphs
+from rmm_fx.names import Names, Owner, live_modules
+from rmm_fx.options import COMPILERS, Options, parse_options
+from rmm_fx.partition import Partitioner, trainable_weights
+from rmm_fx.passes import pipeline
+from rmm_fx.policy import Policy, PolicyLike, as_policy
+
+
+def compile_graph(
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+    name: str | None = None,
+) -> Callable[..., Any]:
+    """What Dynamo calls for each graph that it captures. `name` only labels a region in traces."""
+    parsed = parse_options(mode, options)
+    partitioner = partitioner_for(graph, example_inputs, parsed)
+    compiled = compile_with(partitioner, graph, example_inputs, parsed)
+    report = partitioner.report()
+    if report is None:
+        return compiled
+    return notices.Watch(compiled, parsed.policy, report, partitioner.weights)
+
+
+def partitioner_for(graph: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Partitioner:
+    """Resolve the policy for a Dynamo graph, and make sure that it serves only layers alike."""
+    real = _torch.real_tensors(inputs)
+    policy = options.policy
+    weights = trainable_weights(real, policy) if torch.is_grad_enabled() else {}
+    if policy.layers:
+        resolver = _Resolver(policy)
+        placeholders = graph.graph.find_nodes(op="placeholder")
+        for index, weight in weights.items():
+            if real[index].dim() > 1:
+                check = resolver.same_as(weight.owners)
+                _torch.guard_input(placeholders[index], check, "rmm-fx: the same layers rule applies")
+    context = (
+        graph.print_readable(print_output=False, include_stride=True, include_device=True),
+        [getattr(value, "requires_grad", None) for value in inputs],
+        [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")],
+        (torch.is_grad_enabled(), _torch.torch_memory_budget(), options.compiler, torch.__version__),
+        torch.backends.cuda.matmul.fp32_precision,
+    )
+    return Partitioner(weights, policy.memory_budget, hashlib.sha256(repr(context).encode()).hexdigest())
+
+
+def compile_with(partitioner: Any, graph: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
+    _torch.accept_as_partitioner(type(partitioner))
+    config = {**options.inductor, "custom_partitioner_fn": partitioner}
+    return COMPILERS[options.compiler](graph, inputs, config)
+
+
+class _Resolver:
+    """Dynamo reuses one graph for every block of a model. This tells it when the rules differ."""
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._known: dict[int, tuple[weakref.ref[Tensor], list[Any]]] = {}
+
+    def same_as(self, owners: tuple[Owner, ...]) -> Callable[[Tensor], bool]:
+        expected = _unnamed(owners)
+        return lambda weight: self._resolve(weight) == expected
+
+    def _resolve(self, weight: Tensor) -> list[Any]:
+        entry = self._known.get(id(weight))
+        if entry is None or entry[0]() is not weight:
+            self._learn(weight)
+        return self._known[id(weight)][1]
+
+    def _learn(self, weight: Tensor) -> None:
+        names = Names(live_modules())
+        family = [p for module in names.outermost(names.around([weight])) for p in module.parameters()]
+        for parameter in (weight, *family):
+            owners = _unnamed(names.owners(parameter, self._policy))
+            self._known[id(parameter)] = weakref.ref(parameter), owners
+
+
+def _unnamed(owners: tuple[Owner, ...]) -> list[Any]:
+    return [(owner.settings, owner.by_rule) for owner in owners]
+
+
+def partitioner(policy: PolicyLike = None) -> Callable[..., Graphs]:
+    """The joint pass as a `partition_fn` for `functorch.compile.aot_module` and `aot_function`."""
+    resolved = as_policy(policy)
+
+    def partition(joint: fx.GraphModule, joint_inputs: Any, **options: Any) -> Graphs:
+        real = _torch.real_tensors(joint_inputs[0])
+        weights = trainable_weights(real, resolved)
+        graphs, result = pipeline.run(joint, joint_inputs, weights, resolved.memory_budget, options)
+        notices.check(resolved, result.report, [real[index] for index in weights])
+        return graphs
+
+    return partition

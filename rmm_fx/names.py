@@ -1,0 +1,147 @@
+"""From a parameter to the names that its layer goes by.
+
+A compiled graph knows its parameters but not their names: it may be one block of a model, or a
+fragment after a graph break. So names come from the live modules that hold each parameter.
+"""
+
+from __future__ import annotations
+
+import gc
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+
+from torch import Tensor, nn
+
+from rmm_fx import _torch
+from rmm_fx.policy import Policy
+from rmm_fx.sketches.estimator import Settings
+
+# For each package, the attributes under which its wrappers hold the user's model.
+_WRAPPED_AS = {
+    "torch": {"_orig_mod", "module", "_checkpoint_wrapped_module", "_fsdp_wrapped_module"},
+    "peft": {"base_model", "model"},
+    "lightning": {"_forward_module", "_original_module"},
+    "lightning_fabric": {"_forward_module", "_original_module"},
+}
+_NOT_LINEAR = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RNNBase)
+
+
+@dataclass(frozen=True)
+class Owner:
+    """A layer that holds a weight, with the settings that the policy gives it."""
+
+    name: str
+    settings: Settings
+    by_rule: bool = False
+
+
+def live_modules() -> list[nn.Module]:
+    # Not isinstance: that reads `__class__`, which lazy proxies answer by loading things.
+    return [item for item in gc.get_objects() if issubclass(type(item), nn.Module)]
+
+
+class Names:
+    """The names of the parameters of some modules.
+
+    A layer has its name in `named_modules()` of each outermost module, with or without the parts
+    that wrappers add, and of each module that was compiled. The first name is the full one.
+    """
+
+    def __init__(self, modules: Iterable[nn.Module]) -> None:
+        self._parents: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)
+        self._holders: dict[int, list[tuple[nn.Module, str]]] = defaultdict(list)
+        self._names: dict[int, list[str]] = {}
+        for module in modules:
+            for attribute, child in _torch.children(module).items():
+                self._parents[id(child)].append((module, attribute))
+            for attribute, parameter in _torch.own_parameters(module).items():
+                self._holders[id(parameter)].append((module, attribute))
+
+    def of_parameter(self, parameter: Tensor) -> list[list[str]]:
+        """For each layer that holds the parameter, its names. Tied weights have several layers."""
+        return [self.of_layer(*holder) for holder in self._holders.get(id(parameter), ())]
+
+    def of_layer(self, module: nn.Module, attribute: str) -> list[str]:
+        return [layer_name(_join(name, attribute)) for name in self._of_module(module)]
+
+    def owners(self, parameter: Tensor, policy: Policy) -> tuple[Owner, ...]:
+        owners = []
+        for names in self.of_parameter(parameter) or [[]]:
+            rule = policy.rule_for(names)
+            owners.append(Owner(next(iter(names), ""), policy.settings(rule), rule is not None))
+        return tuple(owners)
+
+    def around(self, parameters: Iterable[Tensor]) -> list[nn.Module]:
+        """Every module that holds one of the parameters, at any depth."""
+        found: dict[int, nn.Module] = {}
+        waiting = [module for p in parameters for module, _ in self._holders.get(id(p), ())]
+        while waiting:
+            module = waiting.pop()
+            if id(module) not in found:
+                found[id(module)] = module
+                waiting += [parent for parent, _ in self._parents.get(id(module), ())]
+        return list(found.values())
+
+    def outermost(self, modules: Iterable[nn.Module]) -> list[nn.Module]:
+        return [module for module in modules if not self._parents.get(id(module))]
+
+    def _of_module(self, module: nn.Module) -> list[str]:
+        if id(module) not in self._names:
+            self._names[id(module)] = []  # ends the recursion if modules hold each other
+            names = []
+            for parent, attribute in self._parents.get(id(module), ()):
+                above = self._of_module(parent)
+                names += [_join(name, attribute) for name in above]
+                if _is_wrapper(parent, attribute):
+                    names += [*above, ""]
+            if not names or _torch.is_compiled(module):
+                names.append("")
+            self._names[id(module)] = list(dict.fromkeys(names))
+        return self._names[id(module)]
+
+
+def names_for(policy: Policy) -> Names:
+    """The names that a policy's rules need. With no rules, that spares a walk over the heap."""
+    return Names(live_modules() if policy.layers else ())
+
+
+def _join(*parts: str) -> str:
+    return ".".join(filter(None, parts))
+
+
+def _is_wrapper(module: nn.Module, attribute: str) -> bool:
+    packages = {cls.__module__.partition(".")[0] for cls in type(module).__mro__[:-2]}
+    return any(attribute in _WRAPPED_AS.get(package, ()) for package in packages)
+
+
+def layer_name(parameter_name: str) -> str:
+    """`a.b` for `a.b.weight`, however it is parametrized. Any other parameter keeps its name."""
+    return re.sub(r"(^|\.)(parametrizations\.weight\.\w+|weight(_[gv]|_orig)?)$", "", parameter_name)
+
+
+def nearest_caller(names: Sequence[str], call_path: str) -> int:
+    """Which of the layers that share a weight made a call: the one whose name ends most alike."""
+    called = call_path.split(".")[::-1]
+
+    def agreement(name: str) -> list[bool]:
+        return [a == b for a, b in zip(name.split(".")[::-1], called, strict=False)]
+
+    return max(range(len(names)), key=lambda index: agreement(names[index]))
+
+
+def matrix_parameters(modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    """The parameters that could be a linear layer's weight, with their module and attribute."""
+    for module in modules:
+        if not isinstance(module, _NOT_LINEAR) and not hasattr(module, "kernel_size"):
+            for attribute, weight in _torch.own_parameters(module).items():
+                if weight is not None and weight.dim() in (2, 3):
+                    yield module, attribute, weight
+
+
+def linear_weights(modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, str, Tensor]]:
+    """Those of `matrix_parameters` that are named as linear layers and experts name theirs."""
+    for module, attribute, weight in matrix_parameters(modules):
+        if attribute.endswith(("weight", "proj")):
+            yield module, attribute, weight

@@ -1,0 +1,141 @@
+"""What the pass did to each layer, and why."""
+
+from __future__ import annotations
+
+import enum
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+from rmm_fx.sketches.table import EXACT
+
+
+class RMMWarning(UserWarning):
+    """Something that was asked for did not happen: a rule, a budget, or any sketching at all."""
+
+
+class Reason(enum.StrEnum):
+    """Why a layer's gradient is exact, or its input is still saved; and what to do about it."""
+
+    POLICY = "the policy says exact"
+    RATIO_ONE = "ratio is 1"
+    FEW_ROWS = "no more rows than min_rows; use a larger batch or lower min_rows"
+    HEAD = "a vocabulary-sized output head; match it with a layers rule to sketch it"
+    NO_GAIN = "too small for a sketch to save time on this GPU; name a sketch to force one"
+    DATA_DEPENDENT = "its row count depends on the data"
+    REPLICATED = "tensor-parallel ranks each hold a copy, and their gradients must agree"
+    GROUPED = "grouped experts take only the importance sketch"
+    FROZEN = "frozen, so it has no weight gradient"
+    NOT_FOUND = "no plain matmul gives its gradient (a custom op or autograd function, or not used)"
+    NOT_REACHED = "not in a compiled graph: it is unused, or Dynamo skipped its code"
+    INPUT_KEPT = "its input cannot be rebuilt and is still saved; countsketch would free it"
+
+
+@dataclass(frozen=True)
+class LayerReport:
+    """One call of a linear layer. `shape` is (outputs, inputs); `flops` is the exact gradient's."""
+
+    name: str
+    shape: tuple[int, int]
+    sketch: str = EXACT
+    ratio: float = 1
+    rows: int = 0
+    rows_kept: int = 0
+    bytes_freed: int = 0
+    flops: int = 0
+    reason: Reason | None = None
+
+    @property
+    def sketched(self) -> bool:
+        return self.rows_kept < self.rows
+
+
+@dataclass(frozen=True)
+class Recomputed:
+    """A tensor that Inductor would save and that backward computes again."""
+
+    name: str
+    operation: str
+    bytes_freed: int
+
+
+@dataclass(frozen=True)
+class Report:
+    """The result of `explain`. Bytes are activations saved for backward, without parameters."""
+
+    layers: tuple[LayerReport, ...] = ()
+    recomputed: tuple[Recomputed, ...] = ()
+    saved_bytes: int = 0
+    inductor_saved_bytes: int = 0
+    memory_budget: float | None = None
+
+    @property
+    def saved_share(self) -> float:
+        return self.saved_bytes / self.inductor_saved_bytes if self.inductor_saved_bytes else 1.0
+
+    @property
+    def sketched_flops_share(self) -> float:
+        """The share of the weight-gradient FLOPs that belongs to sketched layers."""
+        total = sum(layer.flops for layer in self.layers)
+        return sum(layer.flops for layer in self.layers if layer.sketched) / max(total, 1)
+
+    @property
+    def missed_budget(self) -> str | None:
+        if self.memory_budget is None or self.saved_share <= self.memory_budget:
+            return None
+        lowest = -(-1000 * self.saved_bytes // max(self.inductor_saved_bytes, 1)) / 1000
+        return (
+            f"memory_budget={self.memory_budget} cannot be met: "
+            f"the lowest that can is {lowest}, which is what was used"
+        )
+
+    @classmethod
+    def combine(cls, reports: Sequence[Report]) -> Report:
+        """One report for a forward pass that ran as several graphs."""
+        return cls(
+            tuple(layer for report in reports for layer in report.layers),
+            tuple(tensor for report in reports for tensor in report.recomputed),
+            sum(report.saved_bytes for report in reports),
+            sum(report.inductor_saved_bytes for report in reports),
+            next((report.memory_budget for report in reports), None),
+        )
+
+    def __str__(self) -> str:
+        rows = [
+            (
+                layer.name,
+                f"{layer.shape[0]} x {layer.shape[1]}",
+                layer.sketch,
+                f"{layer.rows_kept} / {layer.rows}" if layer.rows else "",
+                format_bytes(layer.bytes_freed) if layer.bytes_freed else "",
+                layer.reason or "",
+            )
+            for layer in self.layers
+        ]
+        parts = [format_table(("layer", "shape", "sketch", "rows kept", "freed", "note"), rows)]
+        if self.recomputed:
+            again = [(t.name, t.operation, format_bytes(t.bytes_freed)) for t in self.recomputed]
+            parts.append(format_table(("recomputed in", "operation", "freed"), again))
+        parts.append(
+            f"Sketched: {sum(layer.sketched for layer in self.layers)} of {len(self.layers)} "
+            f"layers, {self.sketched_flops_share:.0%} of the weight-gradient FLOPs\n"
+            f"Saved for backward: {format_bytes(self.saved_bytes)}, against Inductor's "
+            f"{format_bytes(self.inductor_saved_bytes)} ({self.saved_share:.2f}x)"
+        )
+        return "\n\n".join(filter(None, [*parts, self.missed_budget]))
+
+
+def format_bytes(count: float) -> str:
+    for unit in ("B", "KiB", "MiB"):
+        if abs(count) < 1024:
+            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
+        count /= 1024
+    return f"{count:.2f} GiB"
+
+
+def format_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, *rows]
+    widths = [max(len(line[column]) for line in lines) for column in range(len(header))]
+    return "\n".join(
+        "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()
+        for line in lines
+    )

@@ -1,0 +1,1 @@
+"""Each sketch, written once as plain tensor code."""

@@ -1,0 +1,87 @@
+"""Importance sampling of rows, as plain tensor code. `kernels` holds the same two steps in Triton."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from rmm_fx.sketches.projections import widen
+from rmm_fx.sketches.randomness import WORD, random_words
+
+NEWTON_STEPS = 3
+# Rounding must never push the sum of the probabilities past the k slots.
+HEADROOM = 1 - 1e-4
+# A zero row of X is not zero once centred, so no row may score below this share of |m|^2.
+CENTRE_SHARE = 0.25
+
+
+@torch.library.custom_op("rmm_fx::moments", mutates_args=())
+def moments(output_grads: list[Tensor]) -> tuple[Tensor, Tensor]:
+    """Squared row norms, one row for each of the gradients; and their column sums, side by side."""
+    wide = widen(output_grads[0][:0]).dtype
+    norms = [torch.linalg.vector_norm(y, dim=1, dtype=wide) for y in output_grads]
+    return torch.stack(norms).square(), torch.cat([y.sum(0, dtype=wide) for y in output_grads])
+
+
+@moments.register_fake
+def _(output_grads: list[Tensor]) -> tuple[Tensor, Tensor]:
+    like = widen(output_grads[0].new_empty(0))
+    width = sum(y.shape[1] for y in output_grads)
+    return like.new_empty(len(output_grads), output_grads[0].shape[0]), like.new_empty(width)
+
+
+@torch.library.custom_op("rmm_fx::draw", mutates_args=())
+def draw(
+    x_squares: Tensor,
+    centre: Tensor | None,
+    y_squares: Tensor,
+    k: int,
+    spare: int,
+    seed: Tensor,
+    stream: int,
+) -> tuple[Tensor, Tensor]:
+    """Draw at most k distinct rows, in order, with probability `min(1, c |x_i| |y_i|)`.
+
+    Returns k + `spare` row numbers and their weights, 1 / probability. Unused slots have weight 0.
+    If any input is not finite, every weight is NaN.
+    """
+    rows = x_squares.shape[0]
+    if centre is not None:
+        x_squares = x_squares + CENTRE_SHARE * centre.square().sum()
+    totals = y_squares.sum(1, keepdim=True)
+    # Layers that share a draw count equally, whatever the scale of their gradients.
+    y_share = (y_squares / torch.where(totals > 0, totals, 1)).sum(0)
+    scores = (x_squares.sqrt() * y_share.sqrt()).float()
+    poison = 0 * (totals.sum() + scores.sum())
+
+    # Newton's method approaches c from below, so stopping early only leaves slots unused.
+    target = k * HEADROOM
+    c = target / scores.sum()
+    for _ in range(NEWTON_STEPS):
+        capped = scores * c >= 1
+        c = torch.fmax(c, (target - capped.sum()) / torch.where(capped, 0, scores).sum())
+    drawable = scores > 0
+    probability = torch.where(drawable.sum() <= k, 1, (scores * c).clamp(max=1))
+
+    # Systematic sampling in fixed point: a row is drawn if its span holds one of k evenly spaced
+    # marks. In integers its chance is exactly span / WORD, however many rows come before it.
+    spans = torch.where(drawable, (probability.nan_to_num(0) * WORD).long().clamp(min=1), 0)
+    slots = torch.arange(k + spare, device=seed.device)
+    marks = slots * WORD + random_words(seed, stream)
+    drawn = torch.searchsorted(spans.cumsum(0), marks, right=True)
+    used = (drawn < rows) & (slots < k)
+    drawn = torch.where(used, drawn, rows - 1)
+    return drawn, (torch.where(used, WORD / spans[drawn], 0) + poison).to(x_squares.dtype)
+
+
+@draw.register_fake
+def _(
+    x_squares: Tensor,
+    centre: Tensor | None,
+    y_squares: Tensor,
+    k: int,
+    spare: int,
+    seed: Tensor,
+    stream: int,
+) -> tuple[Tensor, Tensor]:
+    return seed.new_empty(k + spare), x_squares.new_empty(k + spare)
