@@ -14,8 +14,10 @@ from rmm_fx.report import Recomputed
 
 # With no budget, this share of the time that sketching saves goes to recomputation.
 SPARE_TIME = 0.08
-# A tensor is not worth a line in the report, or a kernel, below this share of the largest one.
-_NEGLIGIBLE = 1 / 64
+# A tensor is not worth a kernel below this share of the average one: by default, and for a budget.
+_NEGLIGIBLE, _NEGLIGIBLE_FOR_BUDGET = 1 / 16, 1 / 256
+# What follows the last block is read first in backward, so dropping it hardly lowers the peak.
+_TAIL_PENALTY = 100
 
 
 @dataclass(frozen=True)
@@ -36,23 +38,26 @@ def recompute(
     pinned = _anchors(ledger, boundaries)
     order = ledger.joint.order
     candidates = ledger.saved - ledger.joint.static
-    excess = ledger.bytes - (most_bytes or 0)
+    excess = 0 if most_bytes is None else ledger.bytes - most_bytes
     spare = SPARE_TIME * time_saved
-    smallest = _NEGLIGIBLE * max(map(nodes.nbytes, candidates), default=0) * (most_bytes is None)
+    share = _NEGLIGIBLE if most_bytes is None else _NEGLIGIBLE_FOR_BUDGET
+    smallest = share * ledger.bytes / max(len(candidates), 1)
+    tail = max((order.get(node, 0) for node in boundaries), default=len(order))
 
     # Equal prices go to the earliest block, whose tensors stay in memory the longest.
     queue = [(0.0, order[node], node) for node in ledger.joint.sorted(candidates)]
     dropped = []
-    while queue and (most_bytes is None or excess > 0 or spare > 0):
+    while queue and (spare > 0 or excess > 0):
         quoted, position, node = heapq.heappop(queue)
         if node not in ledger.saved or node in pinned or nodes.nbytes(node) < smallest:
             continue
-        move = _best_move(ledger, node, pinned, heavy=most_bytes is not None and excess > 0)
+        move = _best_move(ledger, node, pinned, heavy=excess > 0)
         if move is None:
             continue
-        if move.price > quoted:
-            heapq.heappush(queue, (move.price, position, node))
-        elif move.time <= spare or (most_bytes is not None and excess > 0):
+        price = move.price * (_TAIL_PENALTY if position > tail else 1)
+        if price > quoted:
+            heapq.heappush(queue, (price, position, node))
+        elif (move.time <= spare and position <= tail) or excess > 0:
             ledger.follow(move.recipe)
             excess, spare = excess - move.freed, spare - move.time
             for extra in ledger.joint.sorted(move.recipe.extra):

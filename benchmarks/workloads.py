@@ -1,0 +1,120 @@
+"""The models and batches that the speed benchmark times. Weights are random; nothing is downloaded."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Workload:
+    model: Any
+    batch: dict[str, Tensor]
+    autocast: bool = False
+    # For a model with no loss of its own: the gradient of its last hidden state.
+    output_grad: Tensor | None = None
+
+    def forward(self, model: Callable[..., Any]) -> Tensor:
+        device = next(self.model.parameters()).device.type
+        with torch.autocast(device, torch.bfloat16, enabled=self.autocast):
+            output = model(**self.batch)
+        return output.loss if self.output_grad is None else output.last_hidden_state
+
+    def step(self, model: Callable[..., Any]) -> None:
+        self.forward(model).backward(self.output_grad)
+        self.model.zero_grad()
+
+
+def _llama_config(gpu: bool) -> Any:
+    width, mlp, heads, layers = (2048, 8192, 32, 8) if gpu else (768, 3072, 12, 4)
+    return transformers.LlamaConfig(
+        vocab_size=8000,
+        hidden_size=width,
+        intermediate_size=mlp,
+        num_hidden_layers=layers,
+        num_attention_heads=heads,
+        num_key_value_heads=heads // 4,
+        use_cache=False,
+    )
+
+
+def _native(model: nn.Module, gpu: bool) -> nn.Module:
+    return model.to(torch.bfloat16 if gpu else torch.float32)
+
+
+def llama(gpu: bool, sequences: int = 8) -> Workload:
+    config = _llama_config(gpu)
+    ids = torch.randint(config.vocab_size, (sequences, 2048 if gpu else 512))
+    model = _native(transformers.LlamaModel(config), gpu)
+    gradient = torch.randn(*ids.shape, config.hidden_size, dtype=next(model.parameters()).dtype)
+    return Workload(model, {"input_ids": ids}, output_grad=gradient / ids.numel())
+
+
+def lora(gpu: bool) -> Workload:
+    import peft
+
+    base = llama(gpu)
+    config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+    return Workload(peft.get_peft_model(base.model, config), base.batch, gpu, base.output_grad)
+
+
+def causal_lm(gpu: bool) -> Workload:
+    """The shape of Llama 3.2 1B, and on the CPU of SmolLM2-135M, with fewer layers."""
+    config = _llama_config(gpu)
+    config.tie_word_embeddings = True
+    config.vocab_size = 128256 if gpu else 49152
+    if not gpu:
+        config.update({"hidden_size": 576, "intermediate_size": 1536, "num_attention_heads": 9})
+    ids = torch.randint(config.vocab_size, (4, 2048 if gpu else 256))
+    model = _native(transformers.LlamaForCausalLM(config), gpu)
+    return Workload(model, {"input_ids": ids, "labels": ids})
+
+
+def roberta(gpu: bool, autocast: bool = True, sequences: tuple[int, int] = (128, 32), layers: tuple[int, int] = (12, 4)) -> Workload:
+    """roberta-base on padded sequences of 128 tokens. Pairs of sizes are for (GPU, CPU)."""
+    count = sequences[not gpu]
+    config = transformers.RobertaConfig(
+        vocab_size=50265 if gpu else 8000,
+        max_position_embeddings=514,
+        type_vocab_size=1,
+        num_hidden_layers=layers[not gpu],
+        problem_type="single_label_classification",
+    )
+    mask = torch.arange(128) < torch.randint(32, 129, (count, 1))
+    ids = torch.where(mask, torch.randint(3, config.vocab_size, mask.shape), config.pad_token_id)
+    batch = {"input_ids": ids, "attention_mask": mask.long(), "labels": torch.randint(2, (count,))}
+    return Workload(transformers.RobertaForSequenceClassification(config), batch, autocast)
+
+
+def vit(gpu: bool) -> Workload:
+    config = transformers.ViTConfig(num_hidden_layers=12 if gpu else 4, num_labels=1000)
+    count = 128 if gpu else 8
+    batch = {"pixel_values": torch.randn(count, 3, 224, 224), "labels": torch.randint(1000, (count,))}
+    return Workload(transformers.ViTForImageClassification(config), batch, autocast=gpu)
+
+
+WORKLOADS: dict[str, Callable[[bool], Workload]] = {
+    "llama": llama,
+    "roberta": roberta,
+    "roberta-fp32": functools.partial(roberta, autocast=False),
+    "roberta-fp32-2k": functools.partial(roberta, autocast=False, sequences=(16, 16)),
+    "causal-lm": causal_lm,
+    "lora": lora,
+    "vit": vit,
+    "roberta-small": functools.partial(roberta, sequences=(8, 2)),
+    "roberta-10x": functools.partial(roberta, sequences=(1280, 320), layers=(3, 1)),
+}
+
+
+def build(name: str, device: torch.device) -> Workload:
+    torch.manual_seed(0)
+    with device:
+        workload = WORKLOADS[name](device.type == "cuda")
+    workload.model.train()
+    return workload
