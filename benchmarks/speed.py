@@ -57,7 +57,9 @@ def _serve(name: str, variant: str, device_name: str, slots: Any, pipe: Connecti
             pipe.send(result)
 
 
-def measure(jobs: list[tuple[str, str]], device: str, parallel: int, rounds: int) -> list[results.Record]:
+def measure(
+    jobs: list[tuple[str, str]], device: str, parallel: int, rounds: int
+) -> list[results.Record]:
     """Time each (workload, variant). `parallel` processes may compile at once."""
     context = multiprocessing.get_context("spawn")
     slots = context.Semaphore(parallel)
@@ -69,7 +71,12 @@ def measure(jobs: list[tuple[str, str]], device: str, parallel: int, rounds: int
     records = {}
     for job, pipe in pipes.items():
         try:
-            records[job] = {"workload": job[0], "variant": job[1], **pipe.recv(), "step_seconds": []}
+            records[job] = {
+                "workload": job[0],
+                "variant": job[1],
+                **pipe.recv(),
+                "step_seconds": [],
+            }
             print("compiled", *job, flush=True)
         except EOFError:
             print("FAILED", *job, flush=True)
@@ -96,7 +103,12 @@ def rows(records: list[results.Record]) -> list[list[str]]:
     """Speed is Inductor's time over the variant's; memory is Inductor's bytes over the variant's."""
     table = []
     for record in records:
-        peer = next(r for r in records if (r["run"], r["workload"], r["variant"]) == (record["run"], record["workload"], "inductor"))
+        peer = next(
+            r
+            for r in records
+            if (r["run"], r["workload"], r["variant"])
+            == (record["run"], record["workload"], "inductor")
+        )
         compiled = record["variant"] != "eager"
         table.append(
             [
@@ -113,11 +125,24 @@ def rows(records: list[results.Record]) -> list[list[str]]:
     return table
 
 
-HEADER = ("workload", "variant", "step, ms", "speed", "peak", "less by", "saved share", "compile time")
+HEADER = (
+    "workload",
+    "variant",
+    "step, ms",
+    "speed",
+    "peak",
+    "less by",
+    "saved share",
+    "compile time",
+)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, epilog=variants.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__,
+        epilog=variants.__doc__,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
     parser.add_argument("workloads", nargs="+", choices=list(workloads.WORKLOADS))
     parser.add_argument("--variants", nargs="+", default=["eager", "rmm"], help="besides inductor")
     parser.add_argument("--device", default=results.default_device())
@@ -129,7 +154,10 @@ def main() -> None:
     names = list(dict.fromkeys(["inductor", *arguments.variants]))
     jobs = [(workload, variant) for workload in arguments.workloads for variant in names]
     run = {"run": time.strftime("%Y-%m-%d %H:%M:%S"), "parallel": arguments.parallel}
-    records = [{**run, **record} for record in measure(jobs, arguments.device, arguments.parallel, arguments.rounds)]
+    records = [
+        {**run, **record}
+        for record in measure(jobs, arguments.device, arguments.parallel, arguments.rounds)
+    ]
     for record in records if arguments.output else ():
         results.append(arguments.output, record)
     print(format_table(HEADER, rows(records)))

@@ -19,7 +19,10 @@ from rmm_fx import _torch
 
 def rmm_options(variant: str) -> dict[str, Any]:
     pairs = [item.partition("=") for item in variant.partition(":")[2].split(",") if item]
-    return {key: value if key in ("sketch", "mode", "policy", "compiler") else json.loads(value) for key, _, value in pairs}
+    return {
+        key: value if key in ("sketch", "mode", "policy", "compiler") else json.loads(value)
+        for key, _, value in pairs
+    }
 
 
 def prepare(model: Any, variant: str, dynamic: bool | None = None) -> Callable[..., Any]:

@@ -76,7 +76,12 @@ def causal_lm(gpu: bool) -> Workload:
     return Workload(model, {"input_ids": ids, "labels": ids})
 
 
-def roberta(gpu: bool, autocast: bool = True, sequences: tuple[int, int] = (128, 32), layers: tuple[int, int] = (12, 4)) -> Workload:
+def roberta(
+    gpu: bool,
+    autocast: bool = True,
+    sequences: tuple[int, int] = (128, 32),
+    layers: tuple[int, int] = (12, 4),
+) -> Workload:
     """roberta-base on padded sequences of 128 tokens. Pairs of sizes are for (GPU, CPU)."""
     count = sequences[not gpu]
     config = transformers.RobertaConfig(
@@ -95,7 +100,10 @@ def roberta(gpu: bool, autocast: bool = True, sequences: tuple[int, int] = (128,
 def vit(gpu: bool) -> Workload:
     config = transformers.ViTConfig(num_hidden_layers=12 if gpu else 4, num_labels=1000)
     count = 128 if gpu else 8
-    batch = {"pixel_values": torch.randn(count, 3, 224, 224), "labels": torch.randint(1000, (count,))}
+    batch = {
+        "pixel_values": torch.randn(count, 3, 224, 224),
+        "labels": torch.randint(1000, (count,)),
+    }
     return Workload(transformers.ViTForImageClassification(config), batch, autocast=gpu)
 
 

@@ -18,7 +18,9 @@ _MOST_MATMULS = 48
 
 def block_boundaries(joint: Joint, saved: Collection[Node]) -> list[Node]:
     """Activations that one block makes and a later one reads."""
-    forward = [n for n in joint.sorted(joint.forward) if n not in joint.weights and n.op == "call_function"]
+    forward = [
+        n for n in joint.sorted(joint.forward) if n not in joint.weights and n.op == "call_function"
+    ]
     block_of = _blocks_by_module(forward)
     if len(set(block_of.values())) < 2:
         return _narrow_points(forward, saved)
@@ -31,13 +33,20 @@ def block_boundaries(joint: Joint, saved: Collection[Node]) -> list[Node]:
 
 def _blocks_by_module(forward: list[Node]) -> dict[Node, str]:
     """A block is an entry of a ModuleList or Sequential, such as `layers.3`."""
-    numbered = {node: [path for path in nodes.module_paths(node) if path.rpartition(".")[2].isdigit()] for node in forward}
-    matmuls = Counter(path for node in forward if operator_name(node) in nodes.MATMULS for path in numbered[node])
+    numbered = {
+        node: [path for path in nodes.module_paths(node) if path.rpartition(".")[2].isdigit()]
+        for node in forward
+    }
+    matmuls = Counter(
+        path for node in forward if operator_name(node) in nodes.MATMULS for path in numbered[node]
+    )
     block_of, block = {}, ""
     for node in forward:
         # Nodes that Inductor's own passes made have no module; they go with their neighbours.
         if "nn_module_stack" in node.meta:
-            block = next((path for path in numbered[node] if 2 <= matmuls[path] <= _MOST_MATMULS), "")
+            block = next(
+                (path for path in numbered[node] if 2 <= matmuls[path] <= _MOST_MATMULS), ""
+            )
         block_of[node] = block
     return block_of
 

@@ -41,7 +41,11 @@ def machine_for(tensor: torch.Tensor) -> Machine:
 
 def is_light(node: Node) -> bool:
     """Deterministic, and fused by Inductor into whatever reads it."""
-    return nodes.is_view(node) or nodes.is_pointwise(node) or operator_name(node) in _COPIES | _REDUCTIONS
+    return (
+        nodes.is_view(node)
+        or nodes.is_pointwise(node)
+        or operator_name(node) in _COPIES | _REDUCTIONS
+    )
 
 
 def heavy_time(node: Node) -> float | None:
@@ -60,4 +64,6 @@ def heavy_time(node: Node) -> float | None:
         return None
     like = node if nodes.is_tensor(node) else nodes.source(node)
     machine = machine_for(nodes.value(like))
-    return 2 * math.prod(nodes.shape(like)) * depth / machine.flops + machine.moving(nodes.nbytes(like))
+    return 2 * math.prod(nodes.shape(like)) * depth / machine.flops + machine.moving(
+        nodes.nbytes(like)
+    )

@@ -22,7 +22,15 @@ class SketchedLinears(nn.Module):
     It holds no tensors, so it adds nothing to a state dict.
     """
 
-    def __init__(self, policy: Policy, settings: Settings, stream: int, transposed: tuple[bool, ...], held: bool, rebuild: Rebuild | None) -> None:
+    def __init__(
+        self,
+        policy: Policy,
+        settings: Settings,
+        stream: int,
+        transposed: tuple[bool, ...],
+        held: bool,
+        rebuild: Rebuild | None,
+    ) -> None:
         super().__init__()
         self.settings, self.stream, self.transposed = settings, stream, transposed
         self.policy, self.held, self.rebuild = policy, held, rebuild
@@ -31,7 +39,9 @@ class SketchedLinears(nn.Module):
         return repr(self.settings)
 
     def forward(self, x: Tensor, sources: tuple[Any, ...], *tensors: Any) -> tuple[Tensor, ...]:
-        weights = [w.T if flip else w for w, flip in zip(tensors[::2], self.transposed, strict=True)]
+        weights = [
+            w.T if flip else w for w, flip in zip(tensors[::2], self.transposed, strict=True)
+        ]
         biases = list(tensors[1::2])
         training = torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
         if not training or x.numel() <= self.settings.min_rows * x.shape[-1]:
@@ -47,13 +57,24 @@ class SketchedLinears(nn.Module):
         # Autograd holds the input itself, not a copy that a reshape or a cast had to make.
         held = self.held and x.requires_grad and x.is_contiguous() and operands[0].dtype == x.dtype
         seed = new_seed(x.device, True)
-        outputs = _Linears.apply(self.settings, self.stream, held, rebuild, seed, *operands, *sources, len(weights))
+        outputs = _Linears.apply(
+            self.settings, self.stream, held, rebuild, seed, *operands, *sources, len(weights)
+        )
         return tuple(output.view(*x.shape[:-1], output.shape[-1]) for output in outputs)
 
 
 class _Linears(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, settings: Settings, stream: int, held: bool, rebuild: Rebuild | None, seed: Tensor, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+    def forward(
+        ctx: Any,
+        settings: Settings,
+        stream: int,
+        held: bool,
+        rebuild: Rebuild | None,
+        seed: Tensor,
+        x: Tensor,
+        *rest: Any,
+    ) -> tuple[Tensor, ...]:
         count = rest[-1]
         weights, biases, sources = rest[:count], rest[count : 2 * count], rest[2 * count : -1]
         sampled = settings.sketch == IMPORTANCE
@@ -61,7 +82,9 @@ class _Linears(torch.autograd.Function):
         early = settings.ratio > 1 and not held and (rebuild is not None or not sampled)
         with torch.autocast(x.device.type, enabled=False):
             kept = estimator.summarise(x, settings, seed, stream) if early else {}
-            outputs = tuple(functional.linear(x, *pair) for pair in zip(weights, biases, strict=True))
+            outputs = tuple(
+                functional.linear(x, *pair) for pair in zip(weights, biases, strict=True)
+            )
         needed = sources if rebuild else () if early else (x,)
         ctx.save_for_backward(seed, *weights, *kept.values(), *needed)
         ctx.plan = settings, stream, rebuild, count, list(kept), len(sources)
@@ -100,7 +123,11 @@ class _Linears(torch.autograd.Function):
             for y, weight in zip(output_grads[1:], weights[1:], strict=True):
                 input_grad = None if input_grad is None else input_grad.addmm_(y, weight)
         bias_grads = [
-            None if not wanted[count + index] else sums[index].to(dtype, copy=True) if index in sums else y.sum(0)
+            None
+            if not wanted[count + index]
+            else sums[index].to(dtype, copy=True)
+            if index in sums
+            else y.sum(0)
             for index, y in enumerate(output_grads)
         ]
         return (*[None] * 5, input_grad, *weight_grads, *bias_grads, *[None] * (source_count + 1))

@@ -19,11 +19,18 @@ from rmm_fx.passes import nodes
 from rmm_fx.passes.joint import Joint
 
 # Operators that keep an unbiased gradient unbiased.
-_LINEAR = nodes.VIEWS | nodes.CASTS | {
-    *("getitem", "clone", "copy", "add", "sub", "neg", "sum", "cat", "constant_pad_nd"),
-    *("slice_scatter", "select_scatter", "index_put", "_weight_norm_interface_backward"),
-    *(f"_c10d_functional::{name}" for name in ("wait_tensor", "all_reduce", "reduce_scatter_tensor")),
-}
+_LINEAR = (
+    nodes.VIEWS
+    | nodes.CASTS
+    | {
+        *("getitem", "clone", "copy", "add", "sub", "neg", "sum", "cat", "constant_pad_nd"),
+        *("slice_scatter", "select_scatter", "index_put", "_weight_norm_interface_backward"),
+        *(
+            f"_c10d_functional::{name}"
+            for name in ("wait_tensor", "all_reduce", "reduce_scatter_tensor")
+        ),
+    }
+)
 _LINEAR_IN_ONE = {"mul", "div", "where", "mm", "bmm"}
 
 
@@ -127,7 +134,9 @@ def _forward_calls(joint: Joint) -> dict[Matrix, dict[Node, tuple[Matrix, frozen
             continue
         left, right = nodes.matrices(node)
         if (left in joint.weights) != (right in joint.weights):
-            x, weight = (_unwrap(left), right) if right in joint.weights else (_unwrap(right).T, left)
+            x, weight = (
+                (_unwrap(left), right) if right in joint.weights else (_unwrap(right).T, left)
+            )
             calls[_uncast(x)][node] = x, joint.weights[weight]
     return calls
 
@@ -153,7 +162,11 @@ def _weights_fed(joint: Joint) -> dict[Node, frozenset[int]]:
 
 
 def _is_linear(node: Node, joint: Joint) -> bool:
-    tensors = [argument for argument in node.args if isinstance(argument, Node) and nodes.is_tensor(argument)]
+    tensors = [
+        argument
+        for argument in node.args
+        if isinstance(argument, Node) and nodes.is_tensor(argument)
+    ]
     gradients = [argument for argument in tensors if argument in joint.backward]
     name = operator_name(node)
     if name not in _LINEAR_IN_ONE:
@@ -206,7 +219,11 @@ def _is_transpose(node: Node) -> bool:
     dims = _torch.flatten(node.args[1:])[0]
     order = [dim % rank for dim in dims]
     swapped = [rank - 1, rank - 2]
-    return name == "t" or order == [*range(rank - 2), *swapped] or (name == "transpose" and set(order) == set(swapped))
+    return (
+        name == "t"
+        or order == [*range(rank - 2), *swapped]
+        or (name == "transpose" and set(order) == set(swapped))
+    )
 
 
 def _before_padding(cat: Node) -> Node | None:

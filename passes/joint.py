@@ -41,7 +41,10 @@ class Joint:
 
 
 def analyse(
-    module: fx.GraphModule, forward_outputs: int, trainable: Collection[int], static: Collection[int]
+    module: fx.GraphModule,
+    forward_outputs: int,
+    trainable: Collection[int],
+    static: Collection[int],
 ) -> Joint:
     """`trainable` counts the compiled function's inputs; `static` counts the graph's own."""
     graph = module.graph
@@ -71,7 +74,9 @@ def analyse(
     forward = {node for node in results if isinstance(node, Node)}
     forward |= nodes.upstream_of(forward, graph)
     order = {node: position for position, node in enumerate(graph.nodes)}
-    return Joint(module, forward_outputs, order, fixed, frozenset(backward), frozenset(forward), weights)
+    return Joint(
+        module, forward_outputs, order, fixed, frozenset(backward), frozenset(forward), weights
+    )
 
 
 def _is_tangent(node: Node) -> bool:

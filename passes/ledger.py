@@ -41,7 +41,9 @@ class Ledger:
     recomputed: set[Node]
 
     @classmethod
-    def of(cls, joint: Joint, available: Collection[Node], ignoring: Collection[Node] = ()) -> Ledger:
+    def of(
+        cls, joint: Joint, available: Collection[Node], ignoring: Collection[Node] = ()
+    ) -> Ledger:
         """What backward uses of `available`, leaving out what only the `ignoring` nodes read."""
         ledger = cls(joint, set(), set())
         waiting = [node for node in joint.outputs[joint.forward_outputs :] if node is not None]
@@ -108,7 +110,9 @@ class Ledger:
 
     def freed_by(self, recipe: Recipe) -> set[Node]:
         """An operator that runs again gives all of its results."""
-        results = {user for step in recipe.steps for user in step.users if operator_name(user) == "getitem"}
+        results = {
+            user for step in recipe.steps for user in step.users if operator_name(user) == "getitem"
+        }
         return self.saved & (recipe.steps | results)
 
     def smaller_stand_ins(self, node: Node, ignoring: Collection[Node]) -> list[Node] | None:
@@ -116,7 +120,11 @@ class Ledger:
         found, waiting = [], [node]
         while waiting:
             for user in waiting.pop().users:
-                if user in self.joint.backward and user not in ignoring and nodes.holds_tensors(user):
+                if (
+                    user in self.joint.backward
+                    and user not in ignoring
+                    and nodes.holds_tensors(user)
+                ):
                     return None
                 if user in self.recomputed and nodes.is_view(user):
                     waiting.append(user)
@@ -127,5 +135,7 @@ class Ledger:
 
 
 def _merged(parts: Iterable[Recipe]) -> Recipe:
-    steps, extra, reads = zip(*((part.steps, part.extra, part.reads) for part in parts), strict=True)
+    steps, extra, reads = zip(
+        *((part.steps, part.extra, part.reads) for part in parts), strict=True
+    )
     return Recipe(frozenset().union(*steps), frozenset().union(*extra), frozenset().union(*reads))

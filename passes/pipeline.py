@@ -40,7 +40,9 @@ class Survey:
     plan: Plan
 
 
-def survey(module: fx.GraphModule, inputs: Any, weights: Mapping[int, Weight], options: dict[str, Any]) -> Survey:
+def survey(
+    module: fx.GraphModule, inputs: Any, weights: Mapping[int, Weight], options: dict[str, Any]
+) -> Survey:
     """Plan without rewriting. `options` are the keyword arguments that a partitioner gets."""
     normalise(module)
     joint = _analyse(module, weights, options)
@@ -69,7 +71,9 @@ def run(
         ledger = Ledger.of(joint, found.plan.saved | summaries)
         most_bytes = None if memory_budget is None else memory_budget * before
         recomputed = recompute(ledger, boundaries, most_bytes, sum(g.time_saved for g in groups))
-        graphs = steer.partition_as(Ledger.of(joint, ledger.saved), inputs, _for_partitioner(options))
+        graphs = steer.partition_as(
+            Ledger.of(joint, ledger.saved), inputs, _for_partitioner(options)
+        )
         after = steer.activation_bytes(steer.saved_by(graphs[1], joint), joint)
     layers = [(group, layer) for group in groups for layer in group.layers]
     reports = tuple(_describe(group, layer) for group, layer in layers)
@@ -77,7 +81,9 @@ def run(
     return graphs, GraphReport(report, tuple(layer.weight for _, layer in layers))
 
 
-def _analyse(module: fx.GraphModule, weights: Mapping[int, Weight], options: dict[str, Any]) -> Joint:
+def _analyse(
+    module: fx.GraphModule, weights: Mapping[int, Weight], options: dict[str, Any]
+) -> Joint:
     static = set(options.get("static_lifetime_input_indices") or ())
     return analyse(module, options["num_fwd_outputs"], weights, static)
 

@@ -70,7 +70,9 @@ def plan(
     for group in _groups(joint, layers, weights):
         by_storage[nodes.storage(group.layers[0].activation.node)].append(group)
     untouched = [g for groups in by_storage.values() for g in groups if g.settings.sketch == EXACT]
-    gradients = {layer.gradient for layer in layers} - {layer.gradient for g in untouched for layer in g.layers}
+    gradients = {layer.gradient for layer in layers} - {
+        layer.gradient for g in untouched for layer in g.layers
+    }
     before = Ledger.of(joint, baseline)
     ledger = Ledger.of(joint, baseline, ignoring=gradients)
     decided = []
@@ -108,7 +110,9 @@ def _groups(joint: Joint, layers: Sequence[Layer], weights: Mapping[int, Weight]
     return groups
 
 
-def _settle(layer: Layer, owner: Owner, head: bool, replicated: bool) -> tuple[Settings, Reason | None]:
+def _settle(
+    layer: Layer, owner: Owner, head: bool, replicated: bool
+) -> tuple[Settings, Reason | None]:
     settings, rows = owner.settings, layer.activation.rows
     reason = rules.reason_to_stay_exact(owner, head)
     if reason is None:
@@ -177,15 +181,13 @@ def _rebuild(stored: Node, groups: list[Group], ledger: Ledger) -> int:
     if exact and size < 2 * machine.launch * machine.bandwidth:
         return 0
 
-    def allowed(node: Node) -> bool:
-        # Attention written out as matmuls ends in a product of two activations.
-        return cost.is_light(node) or (node.name in attention)
-
-    attention: set[str] = set()
-    recipe = ledger.recipe(stored, allowed)
-    if recipe and len(recipe.extra) == 1 and _is_attention_product(product := min(recipe.extra), ledger):
-        attention.add(product.name)
-        deeper = ledger.recipe(stored, allowed)
+    recipe = ledger.recipe(stored, cost.is_light)
+    # Attention written out as matmuls ends in a small product of two activations.
+    products = {
+        node for node in (recipe.extra if recipe else ()) if _is_attention_product(node, ledger)
+    }
+    if products:
+        deeper = ledger.recipe(stored, lambda node: cost.is_light(node) or node in products)
         if deeper and deeper.heavy_time <= sum(group.time_saved for group in groups):
             recipe = deeper
     if recipe is None or 2 * recipe.extra_bytes > size:
@@ -200,28 +202,32 @@ def _is_attention_product(node: Node, ledger: Ledger) -> bool:
 
 
 def _unless_too_small(group: Group) -> Group:
-    """On a GPU, `auto` leaves a gradient exact where sampling would take longer than it saves."""
+    if group.reason or group.settings.sketch != AUTO or pays(group):
+        return group
+    exact = dataclasses.replace(group.settings, ratio=1)
+    return dataclasses.replace(group, settings=exact, reason=Reason.NO_GAIN)
+
+
+def pays(group: Group) -> bool:
+    """Whether sampling takes less time than it saves. Only on a GPU can it fail to."""
     first = group.layers[0]
     x = nodes.value(first.activation.node)
-    if group.reason or group.settings.sketch != AUTO or x.device.type == "cpu":
-        return group
     x_bytes = nodes.nbytes(first.activation.node)
     y_bytes = sum(nodes.nbytes(layer.output_grad.node) for layer in group.layers)
     summed_anyway = all(layer.bias_gradients for layer in group.layers)
     moved = y_bytes * (not summed_anyway) + 2 * (x_bytes + y_bytes) / group.settings.ratio
     # Where the row count varies, this batch says nothing of the next: compare the cost per row.
     launches = 6 if isinstance(first.activation.rows, int) else 0
-    if group.time_saved > cost.machine_for(x).moving(moved, launches):
-        return group
-    exact = dataclasses.replace(group.settings, ratio=1)
-    return dataclasses.replace(group, settings=exact, reason=Reason.NO_GAIN)
+    return x.device.type == "cpu" or group.time_saved > cost.machine_for(x).moving(moved, launches)
 
 
 def _worth_replacing(group: Group) -> bool:
     if group.reason or group.settings.sketch == IMPORTANCE:
         return False
     widest = max(layer.output_grad.width for layer in group.layers)
-    return group.settings.sketch != AUTO or rules.is_wide((widest, group.layers[0].activation.width))
+    return group.settings.sketch != AUTO or rules.is_wide(
+        (widest, group.layers[0].activation.width)
+    )
 
 
 def _sketch_bytes(group: Group) -> int:
@@ -235,7 +241,9 @@ def _sketch_bytes(group: Group) -> int:
 
 def _resolved(group: Group, automatic: str, where: Input) -> Group:
     sketch = automatic if group.settings.sketch == AUTO else group.settings.sketch
-    return dataclasses.replace(group, settings=dataclasses.replace(group.settings, sketch=sketch), input=where)
+    return dataclasses.replace(
+        group, settings=dataclasses.replace(group.settings, sketch=sketch), input=where
+    )
 
 
 def _crediting(freed: int, groups: list[Group]) -> list[Group]:

@@ -45,7 +45,12 @@ class Rebuild:
         tensors = [source for source in sources if source is not None]
         whole = [s for s in tensors if s.dim() > 1]
         shaped = all(s.numel() == x.numel() and s.shape[-1] == x.shape[-1] for s in whole)
-        return bool(whole) and shaped and x.requires_grad and (self.operation != "mul" or all(s.requires_grad for s in tensors))
+        return (
+            bool(whole)
+            and shaped
+            and x.requires_grad
+            and (self.operation != "mul" or all(s.requires_grad for s in tensors))
+        )
 
 
 @dataclass(frozen=True)
@@ -66,7 +71,9 @@ def _raw_name(node: Node, module: fx.GraphModule) -> str:
         cls = type(module.get_submodule(str(node.target)))
         return cls.__name__ if cls.__module__.startswith("torch.") else ""
     if node.op == "call_function":
-        ours = (getattr(node.target, "__module__", None) or "torch").startswith(("torch", "_operator"))
+        ours = (getattr(node.target, "__module__", None) or "torch").startswith(
+            ("torch", "_operator")
+        )
         return getattr(node.target, "__name__", "").partition(".")[0] if ours else ""
     return str(node.target) if node.op == "call_method" else ""
 
@@ -76,7 +83,11 @@ def changes_in_place(node: Node, module: fx.GraphModule) -> bool:
     if node.op == "call_module":
         return bool(getattr(module.get_submodule(str(node.target)), "inplace", False))
     flagged = node.kwargs.get("inplace") or "out" in node.kwargs
-    return bool(flagged) or name in _IN_PLACE_OPERATORS or (name.endswith("_") and name not in ("and_", "or_") and not name.endswith("__"))
+    return (
+        bool(flagged)
+        or name in _IN_PLACE_OPERATORS
+        or (name.endswith("_") and name not in ("and_", "or_") and not name.endswith("__"))
+    )
 
 
 def origin_of(node: Node, module: fx.GraphModule) -> Origin:
@@ -85,7 +96,9 @@ def origin_of(node: Node, module: fx.GraphModule) -> Origin:
         name = call_name(node, module)
         if name in _KEEP_OUTPUT:
             return Origin(held=True)
-        if changes_in_place(node, module) or any(changes_in_place(user, module) for user in node.users):
+        if changes_in_place(node, module) or any(
+            changes_in_place(user, module) for user in node.users
+        ):
             return Origin()
         if name not in _RELAYOUTS:
             return Origin() if reordered else _rebuildable(node, name, module)
@@ -102,7 +115,10 @@ def _rebuildable(node: Node, name: str, module: fx.GraphModule) -> Origin:
         layer = module.get_submodule(str(node.target))
         if has_hooks(layer):
             return Origin()
-        given = {**vars(layer), **{key: f"{node.target}.{key}" for key, _ in layer.named_parameters()}}
+        given = {
+            **vars(layer),
+            **{key: f"{node.target}.{key}" for key, _ in layer.named_parameters()},
+        }
     else:
         positions = {
             "gelu": ("approximate",),
@@ -116,8 +132,13 @@ def _rebuildable(node: Node, name: str, module: fx.GraphModule) -> Origin:
         return Origin(rebuild=Rebuild(name), sources=(x, given["other"])) if both else Origin()
     if name in ("gelu", "silu"):
         return Origin(rebuild=Rebuild(name, given.get("approximate", "none")), sources=(x,))
-    normalised, eps = given.get("normalized_shape"), given.get("eps", 1e-5 if name == "layernorm" else None)
+    normalised, eps = (
+        given.get("normalized_shape"),
+        given.get("eps", 1e-5 if name == "layernorm" else None),
+    )
     if not isinstance(normalised, list | tuple) or len(normalised) != 1 or isinstance(eps, Node):
         return Origin()
-    weights = [given.get(key) for key in (("weight", "bias") if name == "layernorm" else ("weight",))]
+    weights = [
+        given.get(key) for key in (("weight", "bias") if name == "layernorm" else ("weight",))
+    ]
     return Origin(rebuild=Rebuild(name, eps), sources=(x, *weights))

@@ -72,7 +72,11 @@ def _anchors(ledger: Ledger, boundaries: list[Node]) -> set[Node]:
     for boundary in map(nodes.storage, boundaries):
         frontier = Ledger(ledger.joint, ledger.saved | pinned, set())
         recipe = None if frontier.holds(boundary) else frontier.recipe(boundary, cost.is_light)
-        if recipe and not recipe.extra and sum(map(nodes.nbytes, recipe.reads)) < 1.5 * nodes.nbytes(boundary):
+        if (
+            recipe
+            and not recipe.extra
+            and sum(map(nodes.nbytes, recipe.reads)) < 1.5 * nodes.nbytes(boundary)
+        ):
             pinned |= recipe.reads
         else:
             pinned.add(boundary)
@@ -99,6 +103,8 @@ def _best_move(ledger: Ledger, node: Node, pinned: set[Node], heavy: bool) -> _M
 
 
 def _describe(node: Node, move: _Move) -> Recomputed:
-    steps = sorted(move.recipe.steps, key=lambda step: (cost.heavy_time(step) or 0, step is node, step.name))
+    steps = sorted(
+        move.recipe.steps, key=lambda step: (cost.heavy_time(step) or 0, step is node, step.name)
+    )
     paths = nodes.module_paths(steps[-1])
     return Recomputed(paths[-1] if paths else "", operator_name(steps[-1]).strip("_"), move.freed)

@@ -48,15 +48,20 @@ def as_rows(matrix: Tensor, transposed: bool) -> Tensor:
     return matrix.transpose(0, 1).flatten(1) if matrix.dim() == 3 else matrix
 
 
-def weight_gradient(layer: Layer, left: Tensor, right: Tensor, offsets: Tensor | None) -> Tensor:
-    """`left.T @ right` in the form that the graph wants it."""
+def weight_gradient(
+    layer: Layer, left: Tensor, right: Tensor, offsets: Tensor | None, drawn: Tensor | None = None
+) -> Tensor:
+    """`left.T @ right` in the form that the graph wants it. `offsets` count rows before a draw."""
     if layer.flipped:
         left, right = right, left
     if offsets is not None:
+        if drawn is not None:
+            offsets = torch.searchsorted(drawn, offsets.long(), out_int32=True)
         return functional.grouped_mm(left.T, right, offs=offsets)
     if nodes.value(layer.gradient).dim() == 3:
-        experts = nodes.value(layer.activation.node).shape[0]
-        left, right = (side.unflatten(1, (experts, -1)).transpose(0, 1) for side in (left, right))
+        widths = layer.output_grad.width, layer.activation.width
+        sides = zip((left, right), widths[::-1] if layer.flipped else widths, strict=True)
+        left, right = (side.unflatten(1, (-1, width)).transpose(0, 1) for side, width in sides)
     return left.mT @ right
 
 
@@ -80,30 +85,46 @@ def _rewrite_group(joint: Joint, plan: Plan, group: Group, seed: Node, stream: i
     x, like = first.activation, nodes.value(first.gradient)
     last_gradient = joint.sorted(layer.gradient for layer in group.layers)[-1]
     # Where backward has the whole input, saving a summary too would only add bytes.
-    early = group.input is Input.REPLACED or (group.input is Input.REBUILT and settings.sketch == IMPORTANCE)
+    early = group.input is Input.REPLACED or (
+        group.input is Input.REBUILT and settings.sketch == IMPORTANCE
+    )
     kept = insert(
-        lambda matrix, seed: estimator.summarise(as_rows(matrix, x.transposed), settings, seed, stream),
+        lambda matrix, seed: estimator.summarise(
+            as_rows(matrix, x.transposed), settings, seed, stream
+        ),
         [x.node, seed],
         first.forward.next if early else last_gradient,
         FORWARD if early else BACKWARD,
     )
     plain = not x.transposed and like.dim() == 2
-    program = row_program(x.node, plan.saved, joint.order) if early and plain else RowProgram(x.node, (), (x.node,))
+    program = (
+        row_program(x.node, plan.saved, joint.order)
+        if early and plain
+        else RowProgram(x.node, (), (x.node,))
+    )
 
     def gradients(kept: Any, ys: Any, leaves: Any, seed: Tensor, offsets: Any) -> Any:
-        ys = [as_rows(y, layer.output_grad.transposed) for y, layer in zip(ys, group.layers, strict=True)]
+        ys = [
+            as_rows(y, layer.output_grad.transposed)
+            for y, layer in zip(ys, group.layers, strict=True)
+        ]
         leaves = leaves if program.steps else [as_rows(leaves[0], x.transposed)]
-        factors = estimator.factorise(kept, ys, lambda drawn: program.run(leaves, drawn), settings, seed, stream)
-        ends = None
-        if offsets and factors.drawn is not None:
-            ends = torch.searchsorted(factors.drawn, offsets[0].long(), out_int32=True)
+        factors = estimator.factorise(
+            kept, ys, lambda drawn: program.run(leaves, drawn), settings, seed, stream
+        )
+        ends = offsets[0] if offsets else None
         results = []
         for index, layer in enumerate(group.layers):
-            gradient = weight_gradient(layer, factors.lefts[index], factors.right, ends)
+            gradient = weight_gradient(
+                layer, factors.lefts[index], factors.right, ends, factors.drawn
+            )
             results.append(_shaped_like(gradient, nodes.value(layer.gradient)))
             if factors.column_sums is not None:
                 wanted = map(nodes.value, layer.bias_gradients)
-                results += [factors.column_sums[index].to(w.dtype).reshape([1] * (w.dim() - 1) + [-1]) for w in wanted]
+                results += [
+                    factors.column_sums[index].to(w.dtype).reshape([1] * (w.dim() - 1) + [-1])
+                    for w in wanted
+                ]
         return results
 
     ys = [layer.output_grad.node for layer in group.layers]

@@ -58,7 +58,9 @@ def row_program(result: Node, available: Collection[Node], order: Mapping[Node, 
                 waiting += [(n, _same_rows(n, node)) for n in node.all_input_nodes]
     if steps & leaves:
         return RowProgram(result, (), (result,))
-    return RowProgram(result, *(tuple(sorted(part, key=order.__getitem__)) for part in (steps, leaves)))
+    return RowProgram(
+        result, *(tuple(sorted(part, key=order.__getitem__)) for part in (steps, leaves))
+    )
 
 
 def _is_row_wise(node: Node) -> bool:
@@ -72,7 +74,8 @@ def _is_row_wise(node: Node) -> bool:
 def _has_whole_rows(node: Node) -> bool:
     """Each argument has all the rows, or the same values in every row."""
     return all(
-        _same_rows(argument, node) or all(_torch.known(size == 1) for size in nodes.value(argument).shape[:-1])
+        _same_rows(argument, node)
+        or all(_torch.known(size == 1) for size in nodes.value(argument).shape[:-1])
         for argument in node.all_input_nodes
     )
 

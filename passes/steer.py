@@ -55,17 +55,25 @@ def partition_as(ledger: Ledger, inputs: Any, options: dict[str, Any]) -> Graphs
         if node.op != "call_function" or node in joint.backward or not nodes.holds_tensors(node):
             continue
         if not nodes.is_view(node):
-            again = node in ledger.recomputed or (operator_name(node) == "getitem" and nodes.source(node) in ledger.recomputed)
-            node.meta["recompute"] = CheckpointPolicy.MUST_RECOMPUTE if again else CheckpointPolicy.MUST_SAVE
+            again = node in ledger.recomputed or (
+                operator_name(node) == "getitem" and nodes.source(node) in ledger.recomputed
+            )
+            node.meta["recompute"] = (
+                CheckpointPolicy.MUST_RECOMPUTE if again else CheckpointPolicy.MUST_SAVE
+            )
 
     # The partitioner obeys MUST_SAVE only on nodes that a forward output needs. So the others,
     # the seed among them, are forward outputs for as long as it runs.
-    guests = [node for node in joint.sorted(ledger.saved - joint.forward) if node.op == "call_function"]
+    guests = [
+        node for node in joint.sorted(ledger.saved - joint.forward) if node.op == "call_function"
+    ]
     count = joint.forward_outputs
     output = joint.graph.output_node()
     _splice_outputs(output, count, count, guests)
     with _torch.obeying_tags():
-        forward, backward = _torch.min_cut(joint.module, inputs, num_fwd_outputs=count + len(guests), **options)
+        forward, backward = _torch.min_cut(
+            joint.module, inputs, num_fwd_outputs=count + len(guests), **options
+        )
     _splice_outputs(forward.graph.output_node(), count, count + len(guests), [])
     forward.graph.eliminate_dead_code()
     forward.recompile()

@@ -40,7 +40,9 @@ class _Call:
     transposed: bool = False
 
 
-def rewrite_traced(module: fx.GraphModule, policy: Policy, names: Names) -> tuple[fx.GraphModule, Report]:
+def rewrite_traced(
+    module: fx.GraphModule, policy: Policy, names: Names
+) -> tuple[fx.GraphModule, Report]:
     """A rewritten copy that shares the module's tensors, and what was done to each layer."""
     result = _structural_copy(module)
     graph = result.graph
@@ -62,19 +64,30 @@ def rewrite_traced(module: fx.GraphModule, policy: Policy, names: Names) -> tupl
         )
         reason = rules.reason_to_stay_exact(owner, head)
         settings = dataclasses.replace(owner.settings, sketch=EXACT) if reason else owner.settings
-        layers.append(LayerReport(owner.name, shape, settings.sketch, 1 if reason else settings.ratio, reason=reason))
+        layers.append(
+            LayerReport(
+                owner.name, shape, settings.sketch, 1 if reason else settings.ratio, reason=reason
+            )
+        )
         if reason is None:
             groups[call.input, epochs[call.node], settings].append(call)
 
     found = {id(_attribute(result, call.weight)) for call in calls}
     layers += [
-        LayerReport(names.of_layer(inner, attribute)[0], (weight.shape[-2], weight.shape[-1]), reason=Reason.NOT_FOUND)
+        LayerReport(
+            names.of_layer(inner, attribute)[0],
+            (weight.shape[-2], weight.shape[-1]),
+            reason=Reason.NOT_FOUND,
+        )
         for inner, attribute, weight in linear_weights(module.modules())
         if weight.requires_grad and id(weight) not in found and hasattr(inner, "in_features")
     ]
 
     # Replacing one group changes the input nodes of later ones, so decide everything first.
-    replacements = [_module_for(result, group, policy, settings, stream) for stream, ((_, _, settings), group) in enumerate(groups.items())]
+    replacements = [
+        _module_for(result, group, policy, settings, stream)
+        for stream, ((_, _, settings), group) in enumerate(groups.items())
+    ]
     renamed: dict[Node, Node] = {}
     for group, (replacement, sources) in zip(groups.values(), replacements, strict=True):
         _replace(result, group, replacement, sources, renamed)
@@ -125,7 +138,11 @@ def _embedding_tables(module: fx.GraphModule) -> list[Tensor]:
     tables = [inner.weight for inner in module.modules() if isinstance(inner, nn.Embedding)]
     for node in module.graph.nodes:
         if node.op == "call_function" and call_name(node, module) == "embedding":
-            tables += [_attribute(module, str(n.target)) for n in node.all_input_nodes if _is_parameter(n, module, 2)]
+            tables += [
+                _attribute(module, str(n.target))
+                for n in node.all_input_nodes
+                if _is_parameter(n, module, 2)
+            ]
     return tables
 
 
@@ -134,13 +151,20 @@ def _mutation_epochs(module: fx.GraphModule) -> dict[Node, int]:
     epochs, count = {}, 0
     for node in module.graph.nodes:
         # Changing a layer's own fresh output, as ReLU(inplace=True) does, touches nothing else.
-        fresh = node.args and isinstance(node.args[0], Node) and len(node.args[0].users) == 1 and call_name(node.args[0], module) == "linear"
+        fresh = (
+            node.args
+            and isinstance(node.args[0], Node)
+            and len(node.args[0].users) == 1
+            and call_name(node.args[0], module) == "linear"
+        )
         count += changes_in_place(node, module) and not fresh
         epochs[node] = count
     return epochs
 
 
-def _module_for(module: fx.GraphModule, group: list[_Call], policy: Policy, settings: Settings, stream: int) -> tuple[SketchedLinears, list[Node]]:
+def _module_for(
+    module: fx.GraphModule, group: list[_Call], policy: Policy, settings: Settings, stream: int
+) -> tuple[SketchedLinears, list[Node]]:
     origin = origin_of(group[0].input, module)
     sketch = settings.sketch
     if settings.ratio == 1:
@@ -150,16 +174,32 @@ def _module_for(module: fx.GraphModule, group: list[_Call], policy: Policy, sett
         sketch = COUNTSKETCH if wide and not origin.held and origin.rebuild is None else IMPORTANCE
     rebuild = origin.rebuild if sketch == IMPORTANCE else None
     transposed = tuple(call.transposed for call in group)
-    replacement = SketchedLinears(policy, dataclasses.replace(settings, sketch=sketch), stream, transposed, origin.held, rebuild)
+    replacement = SketchedLinears(
+        policy,
+        dataclasses.replace(settings, sketch=sketch),
+        stream,
+        transposed,
+        origin.held,
+        rebuild,
+    )
     return replacement, list(origin.sources) if rebuild else []
 
 
-def _replace(module: fx.GraphModule, group: list[_Call], replacement: SketchedLinears, sources: list[Any], renamed: dict[Node, Node]) -> None:
+def _replace(
+    module: fx.GraphModule,
+    group: list[_Call],
+    replacement: SketchedLinears,
+    sources: list[Any],
+    renamed: dict[Node, Node],
+) -> None:
     graph = module.graph
     name = f"rmm_{group[0].node.name}"
     module.add_module(name, replacement)
     with graph.inserting_before(group[0].node):
-        inputs = [renamed.get(n, n) if isinstance(n, Node) else _read(graph, n) for n in (group[0].input, *sources)]
+        inputs = [
+            renamed.get(n, n) if isinstance(n, Node) else _read(graph, n)
+            for n in (group[0].input, *sources)
+        ]
         tensors = [_read(graph, target) for call in group for target in (call.weight, call.bias)]
         outputs = graph.call_module(name, (inputs[0], tuple(inputs[1:]), *tensors))
         for index, call in enumerate(group):

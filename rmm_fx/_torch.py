@@ -247,7 +247,9 @@ def on_torch_compile(
 
 
 @contextlib.contextmanager
-def compiled_once(function: Callable[..., Any], backend: Any) -> Iterator[Callable[..., Any]]:
+def compiled_once(
+    function: Callable[..., Any], backend: Any, dynamic: bool | None
+) -> Iterator[Callable[..., Any]]:
     """Compile a function for a diagnostic, and leave nothing behind to count as a recompile."""
     assert isinstance(function, types.FunctionType)
     private = types.FunctionType(
@@ -256,7 +258,7 @@ def compiled_once(function: Callable[..., Any], backend: Any) -> Iterator[Callab
     limits = {"recompile_limit": 1024, "accumulated_recompile_limit": 1024}
     try:
         with need("_dynamo.config", "patch")(limits), tracing_through_checkpoints():
-            yield torch.compile(private, backend=backend, dynamic=False)
+            yield torch.compile(private, backend=backend, dynamic=dynamic)
     finally:
         entries_of = need("_dynamo.eval_frame", "_debug_get_cache_entry_list")
         for reference in need("_dynamo.convert_frame", "input_codes").seen:

@@ -32,7 +32,8 @@ def compile_graph(
     partitioner = partitioner_for(graph, example_inputs, parsed)
     compiled = compile_with(partitioner, graph, example_inputs, parsed)
     report = partitioner.report()
-    if report is None:
+    # With no parameter to train, as in a frozen teacher or a loss, there is nothing to tell.
+    if report is None or not partitioner.weights:
         return compiled
     return notices.Watch(compiled, parsed.policy, report, partitioner.weights)
 
@@ -48,18 +49,29 @@ def partitioner_for(graph: fx.GraphModule, inputs: Sequence[Any], options: Optio
         for index, weight in weights.items():
             if real[index].dim() > 1:
                 check = resolver.same_as(weight.owners)
-                _torch.guard_input(placeholders[index], check, "rmm-fx: the same layers rule applies")
+                _torch.guard_input(
+                    placeholders[index], check, "rmm-fx: the same layers rule applies"
+                )
     context = (
         graph.print_readable(print_output=False, include_stride=True, include_device=True),
         [getattr(value, "requires_grad", None) for value in inputs],
         [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")],
-        (torch.is_grad_enabled(), _torch.torch_memory_budget(), options.compiler, torch.__version__),
+        (
+            torch.is_grad_enabled(),
+            _torch.torch_memory_budget(),
+            options.compiler,
+            torch.__version__,
+        ),
         torch.backends.cuda.matmul.fp32_precision,
     )
-    return Partitioner(weights, policy.memory_budget, hashlib.sha256(repr(context).encode()).hexdigest())
+    return Partitioner(
+        weights, policy.memory_budget, hashlib.sha256(repr(context).encode()).hexdigest()
+    )
 
 
-def compile_with(partitioner: Any, graph: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Callable[..., Any]:
+def compile_with(
+    partitioner: Any, graph: fx.GraphModule, inputs: Sequence[Any], options: Options
+) -> Callable[..., Any]:
     _torch.accept_as_partitioner(type(partitioner))
     config = {**options.inductor, "custom_partitioner_fn": partitioner}
     return COMPILERS[options.compiler](graph, inputs, config)
@@ -84,7 +96,9 @@ class _Resolver:
 
     def _learn(self, weight: Tensor) -> None:
         names = Names(live_modules())
-        family = [p for module in names.outermost(names.around([weight])) for p in module.parameters()]
+        family = [
+            p for module in names.outermost(names.around([weight])) for p in module.parameters()
+        ]
         for parameter in (weight, *family):
             owners = _unnamed(names.owners(parameter, self._policy))
             self._known[id(parameter)] = weakref.ref(parameter), owners

@@ -63,6 +63,11 @@ class Names:
         """For each layer that holds the parameter, its names. Tied weights have several layers."""
         return [self.of_layer(*holder) for holder in self._holders.get(id(parameter), ())]
 
+    def of_call(self, weight: Tensor, call_path: str) -> str:
+        """The full name of the layer that used `weight` in the module at `call_path`."""
+        holders = [layer[0] for layer in self.of_parameter(weight)]
+        return holders[nearest_caller(holders, call_path)] if holders else call_path
+
     def of_layer(self, module: nn.Module, attribute: str) -> list[str]:
         return [layer_name(_join(name, attribute)) for name in self._of_module(module)]
 
@@ -118,7 +123,9 @@ def _is_wrapper(module: nn.Module, attribute: str) -> bool:
 
 def layer_name(parameter_name: str) -> str:
     """`a.b` for `a.b.weight`, however it is parametrized. Any other parameter keeps its name."""
-    return re.sub(r"(^|\.)(parametrizations\.weight\.\w+|weight(_[gv]|_orig)?)$", "", parameter_name)
+    return re.sub(
+        r"(^|\.)(parametrizations\.weight\.\w+|weight(_[gv]|_orig)?)$", "", parameter_name
+    )
 
 
 def nearest_caller(names: Sequence[str], call_path: str) -> int:

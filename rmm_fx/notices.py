@@ -39,7 +39,13 @@ _watched: weakref.WeakSet[Watch] = weakref.WeakSet()
 class Watch:
     """Runs a compiled graph, and notes its calls until the first backward pass has been checked."""
 
-    def __init__(self, compiled: Callable[..., Any], policy: Policy, report: GraphReport, weights: Iterable[int]) -> None:
+    def __init__(
+        self,
+        compiled: Callable[..., Any],
+        policy: Policy,
+        report: GraphReport,
+        weights: Iterable[int],
+    ) -> None:
         self.compiled, self.policy, self.report = compiled, policy, report.report
         self.weights = list(weights)
         self.calls: dict[tuple[int, ...], list[weakref.ref[Tensor]]] = {}
@@ -75,11 +81,18 @@ def check(policy: Policy, report: Report, parameters: Sequence[Tensor]) -> None:
     history.active |= is_active(report)
 
     family = {id(inner): inner for module in names.outermost(holders) for inner in module.modules()}
-    inside = {id(inner): inner for module in holders if _torch.is_compiled(module) for inner in module.modules()}
+    inside = {
+        id(inner): inner
+        for module in holders
+        if _torch.is_compiled(module)
+        for inner in module.modules()
+    }
     missed = [
         names.of_layer(module, attribute)[0]
         for module, attribute, weight in linear_weights(inside.values())
-        if weight.grad is not None and id(weight) not in history.compiled and not hasattr(weight, "placements")
+        if weight.grad is not None
+        and id(weight) not in history.compiled
+        and not hasattr(weight, "placements")
     ]
     messages = [
         *unused_rules(policy, names, family.values()),
@@ -135,10 +148,14 @@ def unused_rules(policy: Policy, names: Names, modules: Iterable[nn.Module]) -> 
         if pattern in used:
             continue
         if any(matches(pattern, layer) for layer in layers):
-            messages.append(f"the layers rule {pattern!r} has no effect: earlier rules take every layer that it matches")
+            messages.append(
+                f"the layers rule {pattern!r} has no effect: earlier rules take every layer that it matches"
+            )
         else:
             nearest = _nearest(pattern, [layer[0] for layer in layers])
-            messages.append(f"the layers rule {pattern!r} matches no trainable linear layer: the nearest names are {', '.join(nearest) or 'none'}")
+            messages.append(
+                f"the layers rule {pattern!r} matches no trainable linear layer: the nearest names are {', '.join(nearest) or 'none'}"
+            )
     return messages
 
 
@@ -148,7 +165,10 @@ def _nearest(pattern: str, names: list[str]) -> list[str]:
 
     def likeness(name: str) -> float:
         parts = name.split(".")
-        return sum(max(difflib.SequenceMatcher(None, want, part).ratio() for part in parts) for want in wanted)
+        return sum(
+            max(difflib.SequenceMatcher(None, want, part).ratio() for part in parts)
+            for want in wanted
+        )
 
     return sorted(dict.fromkeys(names), key=likeness, reverse=True)[:3]
 

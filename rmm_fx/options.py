@@ -35,7 +35,9 @@ def parse_options(mode: str | None = None, options: Mapping[str, Any] | None = N
     policy = Policy(**{**base.to_dict(), **overrides})
     if "layers" in overrides:
         # Rules given here come first; the policy's own still apply after them.
-        later = {pattern: rule for pattern, rule in base.layers.items() if pattern not in policy.layers}
+        later = {
+            pattern: rule for pattern, rule in base.layers.items() if pattern not in policy.layers
+        }
         policy = Policy(**{**policy.to_dict(), "layers": {**policy.layers, **later}})
 
     compiler = check_choice("compiler", given.pop("compiler", "inductor"), list(COMPILERS))

@@ -29,7 +29,9 @@ def trainable_weights(inputs: Sequence[Any], policy: Policy) -> dict[int, Weight
     names = names_for(policy)
     # Where some weights are split across ranks, the ranks share a batch and nothing averages the
     # gradients of the others.
-    split = [any(place.is_shard() for place in getattr(value, "placements", ())) for value in inputs]
+    split = [
+        any(place.is_shard() for place in getattr(value, "placements", ())) for value in inputs
+    ]
     parallel = any(split)
     return {
         index: Weight(names.owners(value, policy), replicated=parallel and not split[index])
@@ -67,7 +69,13 @@ class Partitioner:
         data = json.loads(self._report_path().read_text())
         fields = data["report"]
         fields["layers"] = tuple(
-            LayerReport(**{**row, "shape": tuple(row["shape"]), "reason": row["reason"] and Reason(row["reason"])})
+            LayerReport(
+                **{
+                    **row,
+                    "shape": tuple(row["shape"]),
+                    "reason": row["reason"] and Reason(row["reason"]),
+                }
+            )
             for row in fields["layers"]
         )
         fields["recomputed"] = tuple(Recomputed(**row) for row in fields["recomputed"])

@@ -148,13 +148,17 @@ def check_keys(given: Iterable[Any], valid: Iterable[str], also: Iterable[str] =
     known = [*valid, *also]
     for key in given:
         if key not in known:
-            raise ValueError(f"unknown key {key!r}{_suggest(key, known)} Valid keys: {', '.join(valid)}")
+            raise ValueError(
+                f"unknown key {key!r}{_suggest(key, known)} Valid keys: {', '.join(valid)}"
+            )
 
 
 def check_choice(key: str, value: Any, choices: list[str]) -> str:
     name = value.strip().lower() if isinstance(value, str) else None
     if name is None or name not in choices:
-        raise ValueError(f"unknown {key} {value!r}{_suggest(value, choices)} Valid values: {', '.join(choices)}")
+        raise ValueError(
+            f"unknown {key} {value!r}{_suggest(value, choices)} Valid values: {', '.join(choices)}"
+        )
     return name
 
 
@@ -182,12 +186,18 @@ def _flag(key: str, value: Any) -> bool:
 
 
 def _budget(key: str, value: Any) -> float | None:
-    return None if value is None else _number(key, value, "a number from 0 to 1", lambda n: 0 <= n <= 1)
+    return (
+        None
+        if value is None
+        else _number(key, value, "a number from 0 to 1", lambda n: 0 <= n <= 1)
+    )
 
 
 def _rules(key: str, value: Any) -> FrozenMap:
     if value is not None and not isinstance(value, Mapping):
-        raise ValueError(f'{key} must map name patterns to settings, as in {{"*.q_proj": {{"ratio": 2}}}}, not {value!r}')
+        raise ValueError(
+            f'{key} must map name patterns to settings, as in {{"*.q_proj": {{"ratio": 2}}}}, not {value!r}'
+        )
     return FrozenMap((pattern, _rule(pattern, rule)) for pattern, rule in (value or {}).items())
 
 
@@ -198,7 +208,9 @@ def _rule(pattern: Any, rule: Any) -> FrozenMap:
         if not isinstance(rule, Mapping):
             raise ValueError(f'a rule must be a table such as {{"sketch": "exact"}}, not {rule!r}')
         if any(isinstance(value, Mapping) for value in rule.values()):
-            raise ValueError('a rule holds no tables; quote a pattern that has dots, as in [layers."a.b"]')
+            raise ValueError(
+                'a rule holds no tables; quote a pattern that has dots, as in [layers."a.b"]'
+            )
         check_keys(rule, LAYER_KEYS)
         return FrozenMap((key, _CHECKS[key](key, rule[key])) for key in LAYER_KEYS if key in rule)
     except ValueError as error:

@@ -13,7 +13,9 @@ from rmm_fx.policy import PolicyLike, as_policy
 from rmm_fx.report import Reason
 
 
-def apply(graph_module: fx.GraphModule | torch.export.ExportedProgram, policy: PolicyLike = None) -> fx.GraphModule:
+def apply(
+    graph_module: fx.GraphModule | torch.export.ExportedProgram, policy: PolicyLike = None
+) -> fx.GraphModule:
     """A copy of a traced module whose linear layers sketch their weight gradients.
 
     The copy shares the original's parameters and buffers, has the same state-dict keys, and needs
@@ -21,7 +23,9 @@ def apply(graph_module: fx.GraphModule | torch.export.ExportedProgram, policy: P
     """
     resolved = as_policy(policy)
     if resolved.memory_budget is not None:
-        raise ValueError('apply cannot meet a memory_budget, which needs the joint graph; use torch.compile(model, backend="rmm")')
+        raise ValueError(
+            'apply cannot meet a memory_budget, which needs the joint graph; use torch.compile(model, backend="rmm")'
+        )
     if isinstance(graph_module, torch.export.ExportedProgram):
         graph_module = graph_module.module()
     if not isinstance(graph_module, fx.GraphModule):
@@ -30,11 +34,15 @@ def apply(graph_module: fx.GraphModule | torch.export.ExportedProgram, policy: P
             "torch.fx.symbolic_trace(model), or, for a Hugging Face model, with "
             "torch.export.export(model, args, kwargs).module()"
         )
-    earlier = {inner.policy for inner in graph_module.modules() if isinstance(inner, SketchedLinears)}
+    earlier = {
+        inner.policy for inner in graph_module.modules() if isinstance(inner, SketchedLinears)
+    }
     if earlier == {resolved}:
         return graph_module
     if earlier:
-        raise ValueError("this module was already rewritten with another policy; apply the new one to the original")
+        raise ValueError(
+            "this module was already rewritten with another policy; apply the new one to the original"
+        )
 
     names = Names(graph_module.modules())
     result, report = rewrite_traced(graph_module, resolved, names)
@@ -42,5 +50,7 @@ def apply(graph_module: fx.GraphModule | torch.export.ExportedProgram, policy: P
     if not notices.is_active(report) and not notices.asks_for_nothing(resolved):
         notices.warn(notices.nothing_sketched(report))
     elif skipped := [layer.name for layer in report.layers if layer.reason is Reason.NOT_FOUND]:
-        notices.warn(f"some layers stay exact: {notices.some(skipped)}. They have hooks, a computed weight, or sit inside a module that the tracer did not enter")
+        notices.warn(
+            f"some layers stay exact: {notices.some(skipped)}. They have hooks, a computed weight, or sit inside a module that the tracer did not enter"
+        )
     return result

@@ -26,7 +26,9 @@ def test_moments_match(kernels, dtype, rows, widths):
 
 @pytest.mark.parametrize("layers", [1, 2, 3])
 @pytest.mark.parametrize("centred", [False, True])
-@pytest.mark.parametrize(("rows", "k", "share"), [(67, 64, 1), (5003, 700, 0.6), (40000, 5000, 0.1)])
+@pytest.mark.parametrize(
+    ("rows", "k", "share"), [(67, 64, 1), (5003, 700, 0.6), (40000, 5000, 0.1)]
+)
 def test_draws_match(kernels, layers, centred, rows, k, share):
     with torch.device("cuda"):
         x_squares = torch.randn(rows).mul(2).exp()

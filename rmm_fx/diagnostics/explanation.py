@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 
 from rmm_fx import _torch, backend, notices
 from rmm_fx.diagnostics.untouched import untouched
-from rmm_fx.names import Names, linear_weights, names_for, nearest_caller
+from rmm_fx.names import Names, linear_weights, names_for
 from rmm_fx.options import Options
 from rmm_fx.policy import PolicyLike, as_policy
 from rmm_fx.report import LayerReport, Reason, Report
@@ -39,7 +39,7 @@ def explain(model: nn.Module, /, *args: Any, policy: PolicyLike = None, **kwargs
                 weights = [values[index] for index in result.weights]
                 found.update(map(id, weights))
                 layers = [
-                    dataclasses.replace(layer, name=name_of(names, weight, layer.name))
+                    dataclasses.replace(layer, name=names.of_call(weight, layer.name))
                     for layer, weight in zip(result.report.layers, weights, strict=True)
                 ]
                 reports.append(dataclasses.replace(result.report, layers=tuple(layers)))
@@ -52,24 +52,26 @@ def explain(model: nn.Module, /, *args: Any, policy: PolicyLike = None, **kwargs
 
     # No backward pass follows, so nothing need be kept for one.
     discard = torch.autograd.graph.saved_tensors_hooks(lambda _: None, lambda _: torch.empty(0))
-    with untouched(model), discard, _torch.compiled_once(forward, record) as compiled_forward:
+    with (
+        untouched(model),
+        discard,
+        _torch.compiled_once(forward, record, dynamic=False) as compiled_forward,
+    ):
         names = Names(model.modules())
         compiled_forward()
 
     report = Report.combine(reports)
     others = [
-        LayerReport(names.of_layer(module, attribute)[0], (weight.shape[-2], weight.shape[-1]), reason=_why(weight, reached))
+        LayerReport(
+            names.of_layer(module, attribute)[0],
+            (weight.shape[-2], weight.shape[-1]),
+            reason=_why(weight, reached),
+        )
         for module, attribute, weight in linear_weights(model.modules())
         if id(weight) not in found
     ]
     notices.check_rules(options.policy, model, names_for(options.policy))
     return dataclasses.replace(report, layers=(*report.layers, *others))
-
-
-def name_of(names: Names, weight: Tensor, call_path: str) -> str:
-    """The name of the layer that used `weight` in the module at `call_path`."""
-    holders = [layer[0] for layer in names.of_parameter(weight)]
-    return holders[nearest_caller(holders, call_path)] if holders else call_path
 
 
 def _why(weight: Tensor, reached: set[int]) -> Reason:

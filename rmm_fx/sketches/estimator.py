@@ -138,7 +138,9 @@ def _sampled(
         slot = torch.arange(k + spare, device=drawn.device) - k
 
         def fill(rows: Tensor, exact: Tensor) -> Tensor:
-            return torch.where(slot[:, None] < 0, rows, exact[slot.clamp(min=0)] if spare > 1 else exact)
+            return torch.where(
+                slot[:, None] < 0, rows, exact[slot.clamp(min=0)] if spare > 1 else exact
+            )
 
         lefts = [fill(*pair) for pair in zip(lefts, exact_lefts, strict=True)]
         right = fill(right, exact_right)
@@ -194,7 +196,10 @@ def _narrow(
     """
     if dtype == torch.float16:
         if sizes is None:
-            sizes = torch.stack([_squares(left) for left in lefts]).sum(0).sqrt(), _squares(right).sqrt()
+            sizes = (
+                torch.stack([_squares(left) for left in lefts]).sum(0).sqrt(),
+                _squares(right).sqrt(),
+            )
         tilt = ((sizes[0] + 1) / (sizes[1] + 1)).sqrt()[:, None]
         lefts, right = [left / tilt for left in lefts], right * tilt
     return [left.to(dtype) for left in lefts], right.to(dtype)

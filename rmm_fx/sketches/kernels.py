@@ -16,7 +16,9 @@ DRAW_WARPS = 16
 
 
 @triton.jit
-def _tile_moments(y, squares, sums, rows, width: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, tile):  # type: ignore[no-untyped-def]
+def _tile_moments(
+    y, squares, sums, rows, width: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, tile
+):  # type: ignore[no-untyped-def]
     row = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     total = tl.zeros([ROWS], tl.float32)
     for start in range(0, width, COLUMNS):
@@ -29,7 +31,19 @@ def _tile_moments(y, squares, sums, rows, width: tl.constexpr, ROWS: tl.constexp
 
 
 @triton.jit
-def _moments(y0, y1, y2, squares, sums, rows, D0: tl.constexpr, D1: tl.constexpr, D2: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr):  # type: ignore[no-untyped-def]
+def _moments(
+    y0,
+    y1,
+    y2,
+    squares,
+    sums,
+    rows,
+    D0: tl.constexpr,
+    D1: tl.constexpr,
+    D2: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+):  # type: ignore[no-untyped-def]
     # Last rows first: they were written last, so they are the ones still in the cache.
     tile = tl.num_programs(0) - 1 - tl.program_id(0)
     sums += tile.to(tl.int64) * (D0 + D1 + D2)
@@ -74,7 +88,25 @@ def _sum(values, count, BLOCK: tl.constexpr, SQUARED: tl.constexpr):  # type: ig
 
 
 @triton.jit
-def _draw(x_squares, centre, y_squares, seed, scores, drawn, weights, rows, k, slots, stream, WIDTH: tl.constexpr, LAYERS: tl.constexpr, CENTRE_SHARE: tl.constexpr, HEADROOM: tl.constexpr, NEWTON_STEPS: tl.constexpr, BLOCK: tl.constexpr):  # type: ignore[no-untyped-def]
+def _draw(
+    x_squares,
+    centre,
+    y_squares,
+    seed,
+    scores,
+    drawn,
+    weights,
+    rows,
+    k,
+    slots,
+    stream,
+    WIDTH: tl.constexpr,
+    LAYERS: tl.constexpr,
+    CENTRE_SHARE: tl.constexpr,
+    HEADROOM: tl.constexpr,
+    NEWTON_STEPS: tl.constexpr,
+    BLOCK: tl.constexpr,
+):  # type: ignore[no-untyped-def]
     lane = tl.arange(0, BLOCK)
     floor = 0.0
     if WIDTH > 0:
@@ -95,7 +127,9 @@ def _draw(x_squares, centre, y_squares, seed, scores, drawn, weights, rows, k, s
         share = tl.load(y_squares + row, inside, 0.0)
         if LAYERS > 1:
             share /= tl.where(total0 > 0, total0, 1.0)
-            share += tl.load(y_squares + rows + row, inside, 0.0) / tl.where(total1 > 0, total1, 1.0)
+            share += tl.load(y_squares + rows + row, inside, 0.0) / tl.where(
+                total1 > 0, total1, 1.0
+            )
         if LAYERS > 2:
             third = tl.load(y_squares + 2 * rows + row, inside, 0.0)
             share += third / tl.where(total2 > 0, total2, 1.0)
@@ -142,7 +176,9 @@ def _draw(x_squares, centre, y_squares, seed, scores, drawn, weights, rows, k, s
         tl.store(weights + start + lane, poison, start + lane < slots)
 
 
-_tuned_draw = triton.autotune([triton.Config({"BLOCK": DRAW_BLOCK}, num_warps=DRAW_WARPS)], key=[])(_draw)
+_tuned_draw = triton.autotune([triton.Config({"BLOCK": DRAW_BLOCK}, num_warps=DRAW_WARPS)], key=[])(
+    _draw
+)
 
 
 @triton_op("rmm_fx::triton_draw", mutates_args=())

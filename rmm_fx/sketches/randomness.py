@@ -15,9 +15,7 @@ WORD = 2**32
 _MASK = WORD - 1
 
 
-@torch.library.custom_op(
-    "rmm_fx::seed", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,)
-)
+@torch.library.custom_op("rmm_fx::seed", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
 def new_seed(device: torch.device, advance: bool) -> Tensor:
     """A seed from the device's generator, different on each rank.
 

@@ -1,0 +1,184 @@
+"""Train through the real backend, and record the score, the validation losses and the time.
+
+Each finished run is added to the output file at once, and a run that is already there is skipped:
+start the same command again to resume. Besides the variants of `benchmarks.speed` there is
+`calibrated`, which trains with the policy that `rmm_fx.calibrate` finds.
+"""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import math
+import statistics
+import time
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+from tqdm.auto import tqdm
+
+import rmm_fx
+from benchmarks import results, tasks, variants
+from benchmarks.tasks import Batch, Task
+from rmm_fx.diagnostics.memory import saved_bytes
+
+_EVALUATIONS = 8
+_CALIBRATION_WARM_UP = 100
+
+
+def run_model(model: Callable[..., Any], batch: Batch, bf16: bool) -> Any:
+    with torch.autocast(batch["labels"].device.type, torch.bfloat16, enabled=bf16):
+        return model(**batch)
+
+
+def loss_of(model: Callable[..., Any], batch: Batch, bf16: bool) -> Tensor:
+    output = run_model(model, batch, bf16)
+    return output if isinstance(output, Tensor) else output.loss
+
+
+@torch.no_grad()
+def evaluate(task: Task, bf16: bool) -> dict[str, float]:
+    task.model.eval()
+    labels = task.validation["labels"]
+    total, logits = 0.0, []
+    for rows in torch.arange(len(labels)).split(256 if task.score else task.batch_size):
+        output = run_model(task.model, task.batch(task.validation, rows), bf16)
+        total += len(rows) * float(output if isinstance(output, Tensor) else output.loss)
+        logits += [output.logits.float().cpu()] if task.score else []
+    task.model.train()
+    score = {"score": task.score(torch.cat(logits), labels)} if task.score else {}
+    return {"loss": total / len(labels), **score}
+
+
+def schedule(task: Task, seed: int, epochs: int | None) -> list[Tensor]:
+    """The rows of each step's batch."""
+    generator = torch.Generator().manual_seed(seed)
+    count = len(task.train["labels"])
+    orders = [torch.randperm(count, generator=generator) for _ in range(epochs or task.epochs)]
+    return [
+        rows
+        for order in orders
+        for rows in order.split(task.batch_size)
+        if len(rows) == task.batch_size
+    ]
+
+
+def train(
+    task: Task,
+    model: Callable[..., Any],
+    steps: list[Tensor],
+    seed: int,
+    bf16: bool,
+    checkpoint: Callable[[int], dict[str, Any]],
+    checkpoints: int,
+) -> results.Record:
+    """The paper's optimizer and warm-up. `checkpoint(step)` is called at even intervals, untimed."""
+    torch.manual_seed(seed)
+    task.reset(task.model)
+    task.model.train()
+    trainable = [weight for weight in task.model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, task.learning_rate, (0.9, 0.98), 1e-6, 0.1, fused=True)
+    rates = transformers.get_linear_schedule_with_warmup(
+        optimizer, math.ceil(0.06 * len(steps)), len(steps)
+    )
+    stops = {round(len(steps) * (part + 1) / checkpoints) for part in range(checkpoints)}
+    times, curve = [], []
+    for step, rows in enumerate(tqdm(steps, unit="step", mininterval=10), 1):
+        batch = task.batch(task.train, rows)
+        start = time.perf_counter()
+        loss = loss_of(model, batch, bf16)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        rates.step()
+        if not loss.isfinite():
+            raise RuntimeError(f"the loss is not finite at step {step}")
+        times.append(time.perf_counter() - start)
+        if step in stops:
+            curve.append({"step": step, **checkpoint(step)})
+    # The median leaves out the steps that compile.
+    return {"step_seconds": statistics.median(times), "curve": curve}
+
+
+def calibrated_policy(task: Task, steps: list[Tensor], bf16: bool) -> rmm_fx.Policy:
+    """A model that has just been initialised says little, so it first trains briefly and exactly."""
+    train(task, task.model, steps[:_CALIBRATION_WARM_UP], 0, bf16, lambda _: {}, 1)
+    batches = [task.batch(task.train, rows) for rows in steps[-2:]]
+    return rmm_fx.calibrate(task.model, lambda model, batch: loss_of(model, batch, bf16), batches)
+
+
+def add_task_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--model", help="a Hugging Face model or its folder, for the task's own")
+    parser.add_argument(
+        "--data", type=Path, help=f"without it, data come from the hub. {tasks.build.__doc__}"
+    )
+    parser.add_argument("--examples", type=int, help="train on this many examples at most")
+    parser.add_argument("--epochs", type=int)
+    parser.add_argument("--fp32", action="store_true", help="without bf16 autocast")
+    parser.add_argument("--device", default=results.default_device())
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tasks", nargs="+", choices=list(tasks.DEFAULT_MODELS))
+    parser.add_argument("--variants", nargs="+", default=["inductor", "rmm"])
+    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--output", type=Path, default=results.FOLDER / "quality.jsonl")
+    add_task_arguments(parser)
+    arguments = parser.parse_args()
+    for name in arguments.tasks:
+        _run_task(name, arguments)
+
+
+def _run_task(name: str, arguments: argparse.Namespace) -> None:
+    bf16, model_name = not arguments.fp32, arguments.model or tasks.DEFAULT_MODELS[name]
+    task = tasks.build(name, model_name, arguments.data, arguments.examples)
+    task.model.to(arguments.device)
+    for variant in arguments.variants:
+        model, policy = None, None
+        for seed in range(arguments.seeds):
+            steps = schedule(task, seed, arguments.epochs)
+            key = {
+                "task": name,
+                "model": Path(model_name).name,
+                "variant": variant,
+                "seed": seed,
+                "steps": len(steps),
+                "bf16": bf16,
+            }
+            if any(key.items() <= record.items() for record in results.read(arguments.output)):
+                continue
+            print(*key.values(), flush=True)
+            if model is None:
+                torch.compiler.reset()
+                if variant == "calibrated":
+                    policy = calibrated_policy(task, steps, bf16)
+                    model = torch.compile(task.model, backend="rmm", options={"policy": policy})
+                else:
+                    model = variants.prepare(task.model, variant)
+            record = train(
+                task,
+                model,
+                steps,
+                seed,
+                bf16,
+                lambda _: evaluate(task, bf16),
+                _EVALUATIONS if not task.score else 3,
+            )
+            batch = task.batch(task.train, steps[0])
+            record["saved_bytes"] = saved_bytes(
+                task.model, functools.partial(loss_of, model, batch, bf16)
+            )
+            record["hardware"] = results.hardware(torch.device(arguments.device))
+            results.append(
+                arguments.output, key | record | ({"policy": policy.to_dict()} if policy else {})
+            )
+            print(record["curve"][-1], flush=True)
+
+
+if __name__ == "__main__":
+    main()

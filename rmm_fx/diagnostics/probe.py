@@ -1,0 +1,158 @@
+"""Run exact backward passes, and show each planned group's `X` and `Y` as backward reaches it.
+
+The graph and the plan are the backend's own, so what is measured is what training would do.
+"""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, fx, nn
+
+from rmm_fx import _torch, backend
+from rmm_fx._torch import Graphs
+from rmm_fx.diagnostics.untouched import untouched
+from rmm_fx.names import Names
+from rmm_fx.options import Options
+from rmm_fx.partition import trainable_weights
+from rmm_fx.passes import pipeline
+from rmm_fx.passes.plan import Group, Weight
+from rmm_fx.passes.rewrite import as_rows, weight_gradient
+from rmm_fx.policy import Policy
+from rmm_fx.sketches import estimator
+from rmm_fx.sketches.estimator import Settings
+from rmm_fx.sketches.projections import widen
+
+LossFunction = Callable[[Any, Any], Tensor]
+
+
+@dataclass(frozen=True)
+class Observation:
+    """One group's activation, and each of its layers' name, output gradient and exact gradient."""
+
+    group: Group
+    names: list[str]
+    x: Tensor
+    ys: list[Tensor]
+    gradients: list[Tensor]
+    offsets: Tensor | None
+
+    def variances(self, settings: Settings) -> list[float]:
+        """Each layer's mean squared error under `settings`, over a fixed series of draws."""
+        x, ys = as_rows(self.x, False), [as_rows(y, False) for y in self.ys]
+        if settings.rows_kept(len(x)) >= len(x):
+            return [0.0] * len(ys)
+        # The error of a large matrix is a sum of many terms, so that a few draws pin it down.
+        draws = 8 if self.gradients[0].numel() > 2**14 else 32
+        seed = torch.tensor(0, device=x.device)
+        errors = torch.zeros(len(ys), dtype=torch.float64, device=x.device)
+        for stream in range(draws):
+            kept = estimator.summarise(x, settings, seed, stream)
+            factors = estimator.factorise(kept, ys, x.__getitem__, settings, seed, stream)
+            for index, layer in enumerate(self.group.layers):
+                estimate = weight_gradient(
+                    layer, factors.lefts[index], factors.right, self.offsets, factors.drawn
+                )
+                errors[index] += (widen(estimate) - self.gradients[index]).square().sum()
+        return (errors / draws).tolist()
+
+
+def observe(
+    model: nn.Module,
+    loss_fn: LossFunction,
+    batches: Iterable[Any],
+    policy: Policy,
+    on_group: Callable[[Observation], None],
+    on_batch: Callable[[], None],
+) -> None:
+    """Call `on_group` during each batch's backward pass, and `on_batch` after it."""
+    model = _torch.uncompiled(model)
+    options = Options(policy, "aot_eager", {})
+
+    def probing_backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        real = _torch.real_tensors(inputs)
+        weights = trainable_weights(real, policy)
+        # A probe knows its layers' names, so no other block may reuse this graph.
+        placeholders = graph.graph.find_nodes(op="placeholder")
+        for index in weights:
+            _torch.guard_input(
+                placeholders[index], partial(operator.is_, real[index]), "rmm-fx: probed"
+            )
+        return backend.compile_with(_Prober(weights, real, names, on_group), graph, inputs, options)
+
+    def loss_of(batch: Any) -> Tensor:
+        return loss_fn(model, batch)
+
+    count = 0
+    with untouched(model), _torch.compiled_once(loss_of, probing_backend, dynamic=None) as compiled:
+        names = Names(model.modules())
+        for batch in batches:
+            loss = compiled(batch)
+            if not isinstance(loss, Tensor) or loss.numel() != 1 or not loss.requires_grad:
+                raise ValueError(
+                    "loss_fn(model, batch) must return a scalar tensor that requires grad"
+                )
+            loss.backward()
+            model.zero_grad()
+            on_batch()
+            count += 1
+    if not count:
+        raise ValueError("batches is empty: give at least one batch")
+
+
+@dataclass(frozen=True)
+class _Prober:
+    """A partitioner that returns Inductor's graphs, with a probe after each weight gradient."""
+
+    weights: dict[int, Weight]
+    inputs: Sequence[Any]
+    names: Names
+    on_group: Callable[[Observation], None]
+
+    def __call__(self, joint: fx.GraphModule, inputs: Any, **options: Any) -> Graphs:
+        survey = pipeline.survey(joint, inputs, self.weights, options)
+        forward, backward = survey.inductor
+        by_name = {node.name: node for node in backward.graph.nodes}
+        for group in survey.plan.groups:
+            probe = self._probe_for(group)
+            for index, layer in enumerate(group.layers):
+                gradient = by_name[layer.gradient.name]
+                with backward.graph.inserting_after(gradient):
+                    probed = backward.graph.call_function(
+                        probe, (index, gradient, *gradient.args[:3])
+                    )
+                probed.meta = gradient.meta
+                gradient.replace_all_uses_with(probed, partial(operator.is_not, probed))
+        backward.recompile()
+        return forward, backward
+
+    def uuid(self) -> None:
+        return None
+
+    def _probe_for(self, group: Group) -> Callable[..., Tensor]:
+        names = [
+            self.names.of_call(self.inputs[layer.weight], layer.path) for layer in group.layers
+        ]
+        seen: dict[int, tuple[Tensor, Tensor]] = {}
+
+        def probe(
+            index: int, gradient: Tensor, left: Tensor, right: Tensor, offsets: Tensor | None = None
+        ) -> Tensor:
+            layer = group.layers[index]
+            y, x = (right, left.mT) if layer.flipped else (left.mT, right)
+            # Inductor may have padded the matmul.
+            rows = layer.activation.rows if isinstance(layer.activation.rows, int) else None
+            x, y = x[..., :rows, : layer.activation.width], y[..., :rows, : layer.output_grad.width]
+            sizes = (x.shape[-1], y.shape[-1]) if layer.flipped else (y.shape[-1], x.shape[-1])
+            seen[index] = y, widen(gradient[..., : sizes[0], : sizes[1]])
+            if len(seen) == len(names):
+                ys, gradients = zip(*(seen.pop(i) for i in range(len(names))), strict=True)
+                self.on_group(Observation(group, names, x, list(ys), list(gradients), offsets))
+            return gradient
+
+        return probe

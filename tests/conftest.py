@@ -1,0 +1,39 @@
+import os
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+from rmm_fx.passes import plan
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    max_examples=20,
+    suppress_health_check=[HealthCheck.function_scoped_fixture, HealthCheck.too_slow],
+)
+settings.load_profile("seeded")
+
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("needs a GPU")
+
+
+@pytest.fixture(autouse=True)
+def _fresh_start(monkeypatch, request):
+    torch.compiler.reset()
+    torch.manual_seed(0)
+    if torch.cuda.is_available() and "real_cost_model" not in request.fixturenames:
+        # The tests' models are far too small for a sketch to save time on a GPU.
+        monkeypatch.setattr(plan.cost, "machine_for", lambda _: plan.cost.Machine(1e9, 1e12, 0))
+
+
+@pytest.fixture
+def real_cost_model():
+    """Lets `auto` leave a small layer exact on a GPU."""

@@ -1,0 +1,138 @@
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from benchmarks.bias import LIMIT, bias_score
+
+DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
+ROOT = Path(__file__).parent.parent
+NOISY_SKETCHES = ["importance", "countsketch", "gaussian", "rademacher", "dct", "dft"]
+
+
+def rmm(model, dynamic=None, **options):
+    return torch.compile(
+        model,
+        backend="rmm",
+        dynamic=dynamic,
+        options={"compiler": "aot_eager", "min_rows": 8, **options},
+    )
+
+
+def mlp(activation=nn.GELU, width=16, dropout=0.0):
+    return nn.Sequential(
+        nn.LayerNorm(width),
+        nn.Linear(width, 2 * width),
+        activation(),
+        nn.Dropout(dropout),
+        nn.Linear(2 * width, width),
+    ).to(DEVICE)
+
+
+class Block(nn.Module):
+    def __init__(self, width=16, dropout=0.0):
+        super().__init__()
+        self.norm, self.drop = nn.LayerNorm(width), nn.Dropout(dropout)
+        self.up, self.down = nn.Linear(width, 4 * width), nn.Linear(4 * width, width)
+
+    def forward(self, x):
+        return x + self.drop(self.down(nn.functional.gelu(self.up(self.norm(x)))))
+
+
+class Stack(nn.Module):
+    """`call(block, x)` runs each block."""
+
+    def __init__(self, depth=3, call=lambda block, x: block(x), **block):
+        super().__init__()
+        self.layers = nn.ModuleList(Block(**block) for _ in range(depth))
+        self.call = call
+        self.to(DEVICE)
+
+    def forward(self, x):
+        for layer in self.layers:
+            x = self.call(layer, x)
+        return x
+
+
+def randn(*shape, **keywords):
+    return torch.randn(*shape, device=DEVICE, **keywords)
+
+
+def gradients(model, run, x, seed=None):
+    """The output, and the gradients of its sum of squares, by name."""
+    if seed is not None:
+        torch.manual_seed(seed)
+    model.zero_grad()
+    x = x.detach().requires_grad_()
+    output = run(x)
+    output.float().square().sum().backward()
+    found = {name: p.grad for name, p in model.named_parameters() if p.grad is not None}
+    return {"output": output.detach(), "input": x.grad, **found}
+
+
+def assert_unbiased(samples, exact):
+    score = bias_score(torch.stack(list(samples)), exact)
+    assert score < LIMIT, f"the mean is {score:.1f} standard errors from the exact value"
+
+
+def close(a, b):
+    return bias_score(torch.stack([a, a]), b) < LIMIT
+
+
+def noisy_names(model, run, x, reference=None):
+    """Which of the results differ from eager's."""
+    exact, found = gradients(model, reference or model, x), gradients(model, run, x)
+    return {name for name in exact if not close(found[name], exact[name])}
+
+
+def assert_sketches(model, run, x, expected, draws=100, reference=None):
+    """The `expected` gradients are unbiased and drawn anew each step; all the others are exact."""
+    exact = gradients(model, reference or model, x)
+    samples = [gradients(model, run, x) for _ in range(draws)]
+    for name, wanted in exact.items():
+        column = [sample[name] for sample in samples]
+        if name in expected:
+            assert not all(close(value, column[0]) for value in column[1:4]), (
+                f"{name} does not vary"
+            )
+            assert_unbiased(column, wanted)
+        else:
+            assert close(column[0], wanted), f"{name} is not exact"
+    assert set(expected) <= set(exact)
+
+
+def weights_of(model):
+    return {
+        f"{name}.weight".lstrip(".")
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear)
+    }
+
+
+def python(*arguments, cwd=ROOT, **environment):
+    """Run Python on the CPU in a process of its own, and return what it printed."""
+    path = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+    variables = {
+        **os.environ,
+        "PYTHONPATH": path,
+        "CUDA_VISIBLE_DEVICES": "",
+        "OMP_NUM_THREADS": "1",
+        **environment,
+    }
+    done = subprocess.run(
+        [sys.executable, *map(str, arguments)],
+        cwd=cwd,
+        env=variables,
+        capture_output=True,
+        text=True,
+        timeout=600,
+    )
+    assert done.returncode == 0, done.stdout[-3000:] + done.stderr[-6000:]
+    return done.stdout
+
+
+def rng_state():
+    return torch.cuda.get_rng_state() if DEVICE == "cuda" else torch.get_rng_state()

@@ -1,0 +1,157 @@
+"""`apply` on traced and exported modules."""
+
+import copy
+import pickle
+
+import pytest
+import torch
+from torch import fx, nn
+from torch.nn import functional
+
+import rmm_fx
+from benchmarks import architectures
+from rmm_fx import Policy, RMMWarning, demo
+from rmm_fx.diagnostics.memory import saved_bytes
+from tests.helpers import (
+    DEVICE,
+    assert_sketches,
+    assert_unbiased,
+    close,
+    mlp,
+    noisy_names,
+    randn,
+    weights_of,
+)
+
+SMALL = Policy(min_rows=8)
+
+
+def symbolic(model, x):
+    return fx.symbolic_trace(model)
+
+
+def exported(model, x):
+    return torch.export.export(model, (x,)).module()
+
+
+both_tracers = pytest.mark.parametrize("trace", [symbolic, exported])
+
+
+@both_tracers
+@pytest.mark.parametrize("sketch", ["auto", "rademacher"])
+def test_a_transformer_block_is_unbiased_and_saves_less(trace, sketch):
+    model, x = demo.Block(64).to(DEVICE), randn(4, 64, 64, requires_grad=True)
+    model.key.bias = None  # its exact gradient is zero, which leaves only rounding
+    rewritten = rmm_fx.apply(trace(model, x), Policy(sketch))
+    assert_sketches(model, rewritten, x, weights_of(model), draws=40)
+    assert saved_bytes(model, lambda: rewritten(x)) < 0.8 * saved_bytes(model, lambda: model(x))
+
+
+class Mixed(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.norm, self.a, self.b = nn.RMSNorm(16), nn.Linear(16, 16), nn.Linear(16, 16, bias=False)
+        self.c, self.d = nn.Linear(16, 16), nn.Linear(16, 16)
+        self.w = nn.Parameter(torch.randn(16, 16))
+
+    def forward(self, x):
+        h = self.norm(x)
+        h = functional.silu(self.a(h)) * self.b(h)
+        h = functional.relu(self.c(h), inplace=True)
+        return self.d(h) @ self.w
+
+
+@both_tracers
+@pytest.mark.parametrize("policy", [SMALL, Policy(min_rows=8, rank=2), Policy(ratio=1)])
+def test_gated_in_place_and_bare_weights(trace, policy):
+    model, x = Mixed().to(DEVICE), randn(3, 40, 16)
+    expected = weights_of(model) | {"w"} if policy.ratio > 1 else set()
+    assert_sketches(model, rmm_fx.apply(trace(model, x), policy), x, expected, draws=60)
+
+
+def test_calls_on_either_side_of_an_in_place_change_are_kept_apart():
+    class Changing(Mixed):
+        def forward(self, x):
+            h = x + 1
+            first = self.a(h)
+            h.mul_(2)
+            return first + self.c(h)
+
+    model, x = Changing().to(DEVICE), randn(100, 16)
+    assert close(rmm_fx.apply(fx.symbolic_trace(model), SMALL)(x), model(x))
+
+
+def test_an_exported_roberta():
+    model, batch = architectures.build("roberta", DEVICE)
+    model.eval()
+    rewritten = rmm_fx.apply(torch.export.export(model, (), batch).module())
+    assert saved_bytes(model, lambda: rewritten(**batch)) < 0.8 * saved_bytes(
+        model, lambda: model(**batch)
+    )
+    weight = model.roberta.encoder.layer[0].intermediate.dense.weight
+    exact, *samples = (
+        torch.autograd.grad(run(**batch).loss, weight)[0] for run in [model, *[rewritten] * 30]
+    )
+    assert not torch.equal(*samples[:2])
+    assert_unbiased(samples, exact)
+
+
+@both_tracers
+def test_shares_parameters_keeps_keys_and_leaves_the_original(trace):
+    model, x = mlp(), randn(128, 16)
+    traced = trace(model, x)
+    code = traced.code
+    rewritten = rmm_fx.apply(traced, SMALL)
+    assert isinstance(rewritten, fx.GraphModule)
+    assert list(rewritten.state_dict()) == list(traced.state_dict())
+    assert set(map(id, rewritten.parameters())) == set(map(id, model.parameters()))
+    assert traced.code == code
+    assert rmm_fx.apply(rewritten, SMALL).code == rewritten.code
+    with pytest.raises(ValueError, match="already rewritten"):
+        rmm_fx.apply(rewritten, Policy(ratio=2))
+
+
+@both_tracers
+@pytest.mark.parametrize(
+    "duplicate", [copy.deepcopy, lambda module: pickle.loads(pickle.dumps(module))]
+)
+def test_copies_still_sketch(trace, duplicate):
+    model, x = mlp(), randn(128, 16)
+    twin = duplicate(rmm_fx.apply(trace(model, x), SMALL))
+    assert twin.state_dict().keys() == model.state_dict().keys()
+    model.load_state_dict(twin.state_dict(keep_vars=True), assign=True)
+    assert noisy_names(model, twin, x) == weights_of(model)
+
+
+@pytest.mark.parametrize(
+    ("sketch", "backend"),
+    [("auto", "inductor"), ("countsketch", "aot_eager"), ("dct", "aot_eager")],
+)
+def test_the_result_compiles(sketch, backend):
+    model = mlp()
+    compiled = torch.compile(
+        rmm_fx.apply(fx.symbolic_trace(model), Policy(sketch, min_rows=8)),
+        backend=backend,
+        fullgraph=True,
+    )
+    assert_sketches(model, compiled, randn(128, 16), weights_of(model))
+
+
+def test_rules_and_min_rows_are_obeyed():
+    model = mlp()
+    rewritten = rmm_fx.apply(fx.symbolic_trace(model), Policy(layers={"1": {"sketch": "exact"}}))
+    assert noisy_names(model, rewritten, randn(128, 16)) == {"4.weight"}
+    assert not noisy_names(model, rewritten, randn(64, 16))
+
+
+def test_the_user_is_told_what_was_left_out():
+    model = mlp()
+    with pytest.warns(RMMWarning, match="'7' matches no"):
+        rmm_fx.apply(fx.symbolic_trace(model), Policy(layers={"7": {}}))
+    model[1].register_forward_hook(lambda *_: None)
+    with pytest.warns(RMMWarning, match="stay exact: 1"):
+        rmm_fx.apply(fx.symbolic_trace(model))
+    with pytest.raises(ValueError, match=r"symbolic_trace.*torch\.export"):
+        rmm_fx.apply(model)
+    with pytest.raises(ValueError, match="memory_budget"):
+        rmm_fx.apply(fx.symbolic_trace(model), Policy(memory_budget=0.5))

@@ -1,0 +1,168 @@
+"""Which matmuls are taken for a weight gradient, and which are not."""
+
+import pytest
+import torch
+from torch import nn
+from torch.nn import functional
+from transformers.pytorch_utils import Conv1D
+
+import rmm_fx
+from rmm_fx import Reason
+from tests.helpers import DEVICE, assert_sketches, randn, rmm
+
+
+class Custom(nn.Module):
+    """`function(self, x)`, with a linear layer and some bare weights to hand."""
+
+    def __init__(self, function, layer=None):
+        super().__init__()
+        self.function, self.layer = function, layer or nn.Linear(16, 16)
+        self.w, self.experts = (
+            nn.Parameter(torch.randn(16, 16) / 4),
+            nn.Parameter(torch.randn(3, 16, 16) / 4),
+        )
+        self.register_buffer("mask", (torch.rand(16, 16) < 0.5).float())
+        self.to(DEVICE)
+
+    def forward(self, x):
+        return self.function(self, x)
+
+
+class Matmul(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w, clip):
+        ctx.save_for_backward(x, w)
+        ctx.clip = clip
+        return x @ w
+
+    @staticmethod
+    def backward(ctx, y):
+        x, w = ctx.saved_tensors
+        return y @ w.T, (x.T @ y).clamp(-1, 1) if ctx.clip else x.T @ y, None
+
+
+def twice_with_attention(m, x):
+    h = m.layer(x.detach())
+    return m.layer(h) + (h @ h.T).softmax(-1) @ h + x
+
+
+LAYER = {"layer.weight"}
+FOUND = {
+    "linear": (lambda m, x: functional.linear(x, m.w), (96, 16), {"w"}),
+    "x @ w": (lambda m, x: x @ m.w, (3, 32, 16), {"w"}),
+    "w @ x.T": (lambda m, x: m.w @ x.T, (96, 16), {"w"}),
+    "einsum": (lambda m, x: torch.einsum("bti,oi->bto", x, m.w), (3, 32, 16), {"w"}),
+    "4-d": (lambda m, x: m.layer(x), (2, 3, 16, 16), LAYER),
+    "not contiguous": (lambda m, x: m.layer(x.transpose(0, 1)), (3, 32, 16), LAYER),
+    "called twice": (lambda m, x: m.layer(m.layer(x).sin()), (96, 16), LAYER),
+    "tied": (lambda m, x: m.layer(x).sin() @ m.layer.weight, (96, 16), LAYER),
+    "pruned": (lambda m, x: x @ (m.w * m.mask), (96, 16), {"w"}),
+    "sliced": (lambda m, x: x @ m.w[:, :5], (96, 16), {"w"}),
+    "product of weights": (lambda m, x: x @ (m.w @ m.layer.weight), (96, 16), {"w", *LAYER}),
+    "batched experts": (lambda m, x: torch.bmm(x, m.experts), (3, 48, 16), {"experts"}),
+    "custom function": (lambda m, x: Matmul.apply(x, m.w, False), (96, 16), {"w"}),
+    "broadcast input": (
+        lambda m, x: m.layer(x.sin() * x[:1].cos() * x[..., :1]),
+        (3, 32, 16),
+        LAYER,
+    ),
+    # In the rest, a near miss sits beside a real layer.
+    "x @ x.T": (lambda m, x: m.layer(x).sum() + (x @ x.T).sin(), (96, 16), LAYER),
+    "x.T @ x": (lambda m, x: m.layer(x) @ (x.T @ x).sin(), (96, 16), LAYER),
+    "two activations": (lambda m, x: m.layer(x).T @ x.sin(), (96, 16), LAYER),
+    "attention": (lambda m, x: (m.layer(x) @ x.mT).softmax(-1) @ x, (3, 32, 16), LAYER),
+    "attention on a shared input": (twice_with_attention, (96, 16), LAYER),
+    "computed weight": (lambda m, x: m.layer(x) @ (m.w * x.mean()), (96, 16), LAYER),
+    "clipped gradient": (lambda m, x: Matmul.apply(m.layer(x), m.w, True), (96, 16), LAYER),
+    "bias from an activation": (lambda m, x: torch.addmm(x.mean(0), x, m.w), (96, 16), {"w"}),
+}
+
+
+@pytest.mark.parametrize("case", FOUND)
+@pytest.mark.parametrize("sketch", ["importance", "countsketch"])
+def test_finds_weight_gradients_and_nothing_else(case, sketch):
+    function, shape, expected = FOUND[case]
+    model = Custom(function)
+    assert_sketches(model, rmm(model, sketch=sketch), randn(*shape), expected, draws=60)
+
+
+@pytest.mark.filterwarnings("ignore::FutureWarning")
+@pytest.mark.parametrize(
+    ("make", "expected"),
+    [
+        (lambda: Conv1D(8, 16), {"weight"}),
+        (
+            lambda: nn.utils.parametrizations.weight_norm(nn.Linear(16, 8)),
+            {"parametrizations.weight.original0", "parametrizations.weight.original1"},
+        ),
+        (lambda: nn.utils.weight_norm(nn.Linear(16, 8)), {"weight_g", "weight_v"}),
+    ],
+)
+def test_other_linear_modules(make, expected):
+    model = Custom(lambda m, x: m.layer(x), make())
+    assert_sketches(model, rmm(model), randn(96, 16), {f"layer.{name}" for name in expected})
+
+
+@pytest.mark.parametrize("cross", [False, True])
+def test_multihead_attention(cross):
+    model = Custom(
+        lambda m, x: m.layer(x, *[x.sin() if cross else x] * 2)[0], nn.MultiheadAttention(16, 2)
+    )
+    assert_sketches(
+        model, rmm(model), randn(32, 3, 16), {"layer.in_proj_weight", "layer.out_proj.weight"}
+    )
+
+
+@pytest.mark.parametrize("ends", [[40, 64, 128], [0, 128, 128]])
+def test_grouped_experts_even_with_no_rows(ends):
+    offsets = torch.tensor(ends, dtype=torch.int32, device=DEVICE)
+    model = Custom(lambda m, x: functional.grouped_mm(x.sin(), m.experts, offs=offsets)).bfloat16()
+    assert_sketches(model, rmm(model), randn(128, 16).bfloat16(), {"experts"})
+
+
+def test_data_dependent_rows_stay_exact_with_a_reason():
+    model = Custom(lambda m, x: m.layer(x[x[:, 0] > 0]).sum() + x @ m.w)
+    x = randn(96, 16)
+    with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
+        assert_sketches(model, rmm(model), x, {"w"})
+        reasons = {layer.name: layer.reason for layer in rmm_fx.explain(model, x).layers}
+    assert reasons == {"layer": Reason.DATA_DEPENDENT, "w": None}
+
+
+@torch.library.custom_op("rmm_fx_tests::fused_loss", mutates_args=())
+def fused_loss(x: torch.Tensor, w: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor, torch.Tensor]:
+    y = x @ w.T
+    return y.square().mean(), 2 * y @ w / y.numel(), 2 * y.T @ x / y.numel()
+
+
+fused_loss.register_fake(lambda x, w: (x.new_empty(()), torch.empty_like(x), torch.empty_like(w)))
+fused_loss.register_autograd(
+    lambda ctx, grad, *_: tuple(grad * saved for saved in ctx.saved_tensors),
+    setup_context=lambda ctx, inputs, output: ctx.save_for_backward(*output[1:]),
+)
+
+
+def test_a_fused_loss_stays_exact_with_a_reason():
+    model = Custom(lambda m, x: fused_loss(x @ m.w, m.layer.weight)[0])
+    assert_sketches(model, rmm(model), randn(96, 16), {"w"})
+    reasons = {layer.name: layer.reason for layer in rmm_fx.explain(model, randn(96, 16)).layers}
+    assert reasons == {"w": None, "layer": Reason.NOT_FOUND}
+
+
+def test_an_input_changed_in_place_is_not_rebuilt_from_its_new_value():
+    def function(m, x):
+        h = m.layer(x * m.mask[0])
+        m.mask.mul_(-1)
+        return h
+
+    model = Custom(function)
+
+    def restoring(run):
+        def call(x):
+            model.mask = model.mask.abs()
+            return run(x)
+
+        return call
+
+    model.function = lambda m, x: function(m, x.detach()) + x
+    assert_sketches(model, restoring(rmm(model)), randn(96, 16), LAYER, reference=restoring(model))

@@ -1,0 +1,62 @@
+"""What only a GPU can show."""
+
+import pytest
+import torch
+from torch import nn
+from torch._dynamo.utils import counters
+
+import rmm_fx
+from rmm_fx import Reason
+from tests.helpers import (
+    assert_sketches,
+    assert_unbiased,
+    close,
+    gradients,
+    mlp,
+    randn,
+    rmm,
+    weights_of,
+)
+
+pytestmark = pytest.mark.gpu
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"sketch": "countsketch"}, {"sketch": "dct"}, {"rank": 4}, {"memory_budget": 0.3}],
+)
+def test_cuda_graphs_capture_and_draw_anew_with_no_host_sync(options):
+    model, x = mlp(width=64), randn(512, 64)
+    compiled = rmm(model, compiler="inductor", mode="reduce-overhead", **options)
+    exact = gradients(model, model, x)["4.weight"]
+    counters.clear()
+
+    def step():
+        torch.compiler.cudagraph_mark_step_begin()
+        return gradients(model, compiled, x)["4.weight"].clone()
+
+    for _ in range(3):
+        step()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        samples = [step() for _ in range(60)]
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert not counters["inductor"]["cudagraph_skips"]
+    assert counters["inductor"]["cudagraph_recorded_non_static_inputs"]
+    assert not close(samples[-1], samples[-2])
+    assert_unbiased(samples, exact)
+
+
+@pytest.mark.parametrize("sketch", ["importance", "countsketch"])
+def test_a_matmul_that_inductor_pads_is_found(sketch):
+    model = nn.Sequential(nn.Linear(67, 131), nn.GELU(), nn.Linear(131, 45)).cuda().bfloat16()
+    compiled = rmm(model, compiler="inductor", sketch=sketch, force_shape_pad=True)
+    assert_sketches(model, compiled, randn(509, 67).bfloat16(), weights_of(model))
+
+
+def test_auto_leaves_exact_what_is_too_small_to_gain(real_cost_model):
+    model = mlp(width=2048).bfloat16()
+    small, large = (rmm_fx.explain(model, randn(rows, 2048).bfloat16()) for rows in (128, 16384))
+    assert [layer.reason for layer in small.layers] == [Reason.NO_GAIN] * 2
+    assert all(layer.sketched for layer in large.layers)

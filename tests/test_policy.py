@@ -1,0 +1,142 @@
+import copy
+import dataclasses
+import pickle
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from rmm_fx import Policy
+from rmm_fx.options import parse_options
+from rmm_fx.sketches.table import sketch_names
+from tests.helpers import ROOT
+
+layer_settings = st.fixed_dictionaries(
+    {},
+    optional={
+        "sketch": st.sampled_from(sketch_names()),
+        "ratio": st.floats(1, 1e6),
+        "min_rows": st.integers(1, 10**6),
+        "center": st.booleans(),
+        "rank": st.integers(0, 64),
+    },
+)
+policies = st.builds(
+    lambda base, layers, budget: Policy(**base, layers=layers, memory_budget=budget),
+    layer_settings,
+    st.dictionaries(st.text(min_size=1), layer_settings, max_size=4),
+    st.none() | st.floats(0, 1),
+)
+
+
+@given(policy=policies, suffix=st.sampled_from(["toml", "json"]))
+def test_survives_files_pickling_and_copying(tmp_path, policy, suffix):
+    policy.save(tmp_path / f"policy.{suffix}")
+    for twin in (
+        Policy.load(tmp_path / f"policy.{suffix}"),
+        pickle.loads(pickle.dumps(policy)),
+        copy.deepcopy(policy),
+    ):
+        assert twin == policy
+        assert hash(twin) == hash(policy)
+
+
+@pytest.mark.parametrize("suffix", ["toml", "json"])
+def test_files_of_the_first_release_open(suffix):
+    rules = {"*.layers.0.*": {"sketch": "exact"}, "*.down_proj": {"ratio": 1.5, "rank": 16}}
+    expected = Policy("importance", 8, 32, False, 4, rules, 0.5)
+    assert Policy.load(ROOT / "tests" / "policies" / f"0.1.{suffix}") == expected
+
+
+def test_is_immutable():
+    rules = {"a": {"ratio": 2}}
+    policy = Policy(layers=rules)
+    rules["a"]["ratio"] = 3
+    assert policy.layers == {"a": {"ratio": 2}}
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        policy.ratio = 2
+    with pytest.raises(TypeError):
+        policy.layers["a"]["ratio"] = 3
+
+
+def test_the_first_matching_rule_wins_so_order_counts():
+    rules = {"*.q": {"ratio": 2}, "layers.0": {"ratio": 3}}
+    policy, swapped = Policy(layers=rules), Policy(layers=dict(reversed(rules.items())))
+    assert policy != swapped
+    assert policy.settings(policy.rule_for(["layers.0.q"])).ratio == 2
+    assert swapped.settings(swapped.rule_for(["layers.0.q"])).ratio == 3
+    assert swapped.rule_for(["layers.01.k"]) is None
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"ration": 2}, "'ration'; did you mean 'ratio'"),
+        ({"max_autotun": True}, "did you mean 'max_autotune'"),
+        ({"max_autotune": "yes"}, "max_autotune"),
+        ({"sketch": "gauss"}, "did you mean 'gaussian'.*countsketch"),
+        ({"ratio": 0.25}, "ratio must be a number from 1 up"),
+        ({"ratio": float("nan")}, "ratio"),
+        ({"ratio": float("inf")}, "ratio"),
+        ({"ratio": True}, "ratio"),
+        ({"ratio": "8"}, "ratio"),
+        ({"min_rows": 0}, "min_rows"),
+        ({"rank": 1.5}, "rank must be a whole number"),
+        ({"center": 1}, "center must be true or false"),
+        ({"memory_budget": 50}, "memory_budget must be a number from 0 to 1"),
+        ({"layers": ["q"]}, "layers must map"),
+        ({"layers": {"q": "exact"}}, "rule 'q'.*table"),
+        ({"layers": {"q": {"memory_budget": 1}}}, "rule 'q'.*unknown key"),
+        ({"mode": "fast"}, "unknown mode.*max-autotune"),
+        ({"compiler": "gcc"}, "unknown compiler"),
+        ({"policy": {"ratio": 2}}, "must be a Policy or the path"),
+        ({"custom_partitioner_fn": None}, "custom_partitioner_fn"),
+    ],
+)
+def test_a_wrong_option_is_named(options, message):
+    with pytest.raises(ValueError, match=message):
+        parse_options(options=options)
+
+
+def test_options_override_a_policy_and_keep_its_rules():
+    base = Policy(ratio=8, rank=2, layers={"a": {"ratio": 2}})
+    merged = parse_options(options={"policy": base, "ratio": 3, "layers": {"b": {}}}).policy
+    assert merged == Policy(ratio=3, rank=2, layers={"b": {}, "a": {"ratio": 2}})
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [
+        ("a.toml", b'ratio = 8\r\nsketch = "dct"\r\nmin_rows = 32\r\n'),
+        ("a.toml", b'\xef\xbb\xbfratio = 8\nsketch = "dct"\nmin_rows = 32'),
+        ("a.TOML", b'ratio = 8.0  # note\nsketch = " DCT"\nmin_rows = 32.0\n'),
+        (
+            "a.json",
+            b'\xef\xbb\xbf{"ratio": 8.0,\r\n"sketch": "Dct", "min_rows": 32, "layers": null}',
+        ),
+    ],
+)
+def test_files_as_people_save_them(tmp_path, name, content):
+    (tmp_path / name).write_bytes(content)
+    assert repr(Policy.load(tmp_path / name)) == repr(Policy("dct", 8, 32))
+
+
+@pytest.mark.parametrize(
+    ("name", "content", "message"),
+    [
+        ("a.toml", "ratio = 8".encode("utf-16"), "UTF-8"),
+        ("a.toml", b"ratio = 1,5", "line 1"),
+        ("a.toml", b"Ratio = 2", "did you mean 'ratio'"),
+        ("a.toml", b"[layers.model.head]\nratio = 2", "quote a pattern"),
+        ("a.toml", b'[layers."a"]\nsketch = "none"', "rule 'a'.*Valid values"),
+        ("a.json", b'{"ratio": 2, "ratio": 3}', "twice"),
+        ("a.json", b"[]", "table of keys"),
+        ("a.json", b" " * (2**22 + 1), "at most 4 MiB"),
+        ("a.yaml", b"ratio: 2", r"\.toml or \.json"),
+    ],
+    ids=range(9),
+)
+def test_a_wrong_file_is_named_with_the_cause(tmp_path, name, content, message):
+    (tmp_path / name).write_bytes(content)
+    with pytest.raises(ValueError, match=f"{name}: .*{message}"):
+        Policy.load(tmp_path / name)

@@ -1,0 +1,206 @@
+"""Properties that every sketch in the table has, checked on the estimator alone."""
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import rmm_fx
+from benchmarks.bias import LIMIT, bias_score
+from rmm_fx.sketches import estimator, table
+from rmm_fx.sketches.estimator import Settings
+from tests.helpers import DEVICE, assert_unbiased, randn
+
+every_sketch = pytest.mark.parametrize("sketch", [table.IMPORTANCE, *table.PROJECTIONS])
+
+
+def estimates(x, y, draws, **keywords):
+    chosen = Settings(**{"min_rows": 1, **keywords})
+    results = []
+    for draw in range(draws):
+        seed = torch.tensor(1000 * draw, device=DEVICE)
+        kept = estimator.summarise(x, chosen, seed, 3)
+        factors = estimator.factorise(kept, [y], x.__getitem__, chosen, seed, 3)
+        results.append(factors.lefts[0].T @ factors.right)
+    return torch.stack(results)
+
+
+def correlated(rows):
+    """A gradient that stands well above the noise, so that a wrong scale shows."""
+    x = randn(rows, 6) * randn(rows, 1).abs().add(0.5) + 0.5
+    return x, x[:, :4] + 0.3 * randn(rows, 4)
+
+
+@every_sketch
+@settings(max_examples=6)
+@given(
+    rows=st.integers(9, 700),
+    ratio=st.floats(1.05, 20),
+    center=st.booleans(),
+    rank=st.sampled_from([0, 0, 2]),
+)
+def test_is_unbiased(sketch, rows, ratio, center, rank):
+    torch.manual_seed(rows)
+    x, y = correlated(rows)
+    assert_unbiased(
+        estimates(x, y, 60, sketch=sketch, ratio=ratio, center=center, rank=rank), y.T @ x
+    )
+
+
+@every_sketch
+def test_a_scale_five_percent_off_would_be_caught(sketch):
+    x, y = correlated(600)
+    samples = estimates(x, y, 150, sketch=sketch)
+    assert bias_score(samples, y.T @ x) < LIMIT < bias_score(1.05 * samples, y.T @ x)
+
+
+@pytest.mark.parametrize("sketch", table.PROJECTIONS)
+def test_another_sketch_in_backward_would_be_caught(sketch):
+    x, y = correlated(200)
+    keys = torch.arange(41, device=DEVICE)
+    samples = [
+        table.project(y, 50, keys[i + 1], sketch).T @ table.project(x, 50, keys[i], sketch)
+        for i in range(40)
+    ]
+    assert bias_score(torch.stack(samples), y.T @ x) > LIMIT
+
+
+@pytest.mark.parametrize("sketch", table.PROJECTIONS)
+@given(rows=st.integers(2, 3000), ratio=st.floats(1, 5000))
+def test_keeps_ceil_of_rows_over_ratio(sketch, rows, ratio):
+    chosen = Settings(sketch, ratio, min_rows=1)
+    kept = estimator.summarise(randn(rows, 3), chosen, torch.tensor(0, device=DEVICE), 0)
+    assert kept["sketch"].shape == (chosen.rows_kept(rows), 3)
+    assert rows / ratio * 0.999 <= chosen.rows_kept(rows) < rows / ratio * 1.001 + 1
+
+
+@every_sketch
+@given(rows=st.integers(1, 64), rank=st.sampled_from([0, 9]))
+@settings(max_examples=6)
+def test_is_exact_up_to_min_rows(sketch, rows, rank):
+    x, y = correlated(rows)
+    found = estimates(x, y, 1, sketch=sketch, min_rows=64, rank=rank)[0]
+    torch.testing.assert_close(found, y.T @ x, rtol=1e-4, atol=1e-3)
+
+
+@every_sketch
+@pytest.mark.parametrize("live", [0, 1, 100])
+def test_padding_is_harmless(sketch, live):
+    x, y = correlated(503)
+    y[live:] = 0
+    x[7] = 0
+    samples = estimates(x, y, 60, sketch=sketch)
+    assert_unbiased(samples, y.T @ x)
+    if sketch == table.IMPORTANCE:
+        torch.testing.assert_close(samples[0], y.T @ x, rtol=1e-4, atol=1e-3)
+
+
+@pytest.mark.parametrize("sketch", [table.IMPORTANCE, table.COUNTSKETCH, "rademacher"])
+def test_a_million_rows(sketch):
+    x, y = correlated(1_000_003)
+    exact = y.double().T @ x.double()
+    # With 15,626 rows kept, the relative error is about 0.02.
+    assert (estimates(x, y, 1, sketch=sketch, ratio=64)[0] - exact).norm() < 0.1 * exact.norm()
+
+
+@every_sketch
+@pytest.mark.parametrize("bad", [float("inf"), float("nan")])
+@given(
+    side=st.integers(0, 1),
+    row=st.integers(0, 129),
+    center=st.booleans(),
+    rank=st.sampled_from([0, 2]),
+)
+@settings(max_examples=8)
+def test_passes_on_what_is_not_finite(sketch, bad, side, row, center, rank):
+    pair = correlated(130)
+    pair[1][row] = 0
+    pair[side][row, 1] = bad
+    assert not estimates(*pair, 1, sketch=sketch, center=center, rank=rank).isfinite().all()
+
+
+@every_sketch
+@pytest.mark.parametrize("rank", [0, 2])
+@pytest.mark.parametrize("swap", [False, True])
+def test_fp16_outliers_do_not_overflow(sketch, rank, swap):
+    large, small = randn(512, 6), 1e-3 * randn(512, 6)
+    large[:, 0] = 60000 * torch.where(torch.arange(512, device=DEVICE) % 8 == 0, -1, 1)
+    x, y = (small.half(), large.half()) if swap else (large.half(), small.half())
+    samples = estimates(x, y, 30, sketch=sketch, ratio=8, rank=rank)
+    assert_unbiased(samples, (y.float().T @ x.float()).half())
+
+
+@pytest.mark.parametrize("sketch", ["gaussian", "rademacher"])
+def test_variance_matches_the_formula(sketch):
+    x, y = correlated(24)
+    total, exact = x.square().sum() * y.square().sum(), y.T @ x
+    diagonal = (x.square().sum(1) * y.square().sum(1)).sum()
+    expected = (total + exact.square().sum() - 2 * diagonal * (sketch == "rademacher")) / 6
+    errors = (estimates(x, y, 3000, sketch=sketch, center=False) - exact).square().sum((1, 2))
+    standard_error = errors.std() / 3000**0.5
+    assert abs(errors.mean() - expected) < 4 * standard_error
+    # The paper's Lemma 2 has the other sign.
+    assert (
+        sketch != "gaussian"
+        or abs(errors.mean() - (total - exact.square().sum()) / 6) > 4 * standard_error
+    )
+
+
+@pytest.mark.parametrize("sketch", ["dct", "dft"])
+@given(rows=st.integers(3, 200))
+@settings(max_examples=8)
+def test_transforms_are_orthogonal(sketch, rows):
+    k = rows - 1
+    matrix = table.project(
+        torch.eye(rows, device=DEVICE), k, torch.tensor(1, device=DEVICE), sketch
+    )
+    torch.testing.assert_close(
+        matrix @ matrix.T, torch.eye(k, device=DEVICE) * rows / k, atol=1e-4, rtol=0
+    )
+
+
+@given(shared=st.floats(0, 5))
+def test_theorem_1_holds_unless_the_rows_nearly_agree(shared):
+    x, y = randn(50, 6).double() + shared, randn(50, 4).double() + shared
+    total, signal = x.square().sum() * y.square().sum(), (y.T @ x).square().sum()
+    diagonal = (x.square().sum(1) * y.square().sum(1)).sum()
+    scaled_noise = (total + signal) / (50 * diagonal - signal)
+    assert (scaled_noise <= (total + signal) / signal) == (2 * signal <= 50 * diagonal)
+
+
+@every_sketch
+def test_centring_and_directions_lower_the_variance(sketch):
+    x = 5 + randn(512, 2) @ randn(2, 24) + 0.2 * randn(512, 24)
+    y = randn(512, 8)
+    plain, centred, ranked = (
+        estimates(x, y, 10, sketch=sketch, center=center, rank=rank).var(0).sum()
+        for center, rank in [(False, 0), (True, 0), (True, 2)]
+    )
+    assert plain > 4 * centred > 16 * ranked
+
+
+def test_one_huge_row_does_not_spoil_the_centre():
+    x, y = randn(64, 8), randn(64, 8)
+    x[0], y[0] = 1e4, 0
+    plain, centred = (
+        estimates(x, y, 20, sketch="importance", center=c).var(0).sum() for c in (False, True)
+    )
+    assert centred < 2 * plain
+
+
+def test_a_sketch_of_the_wrong_kind_is_refused(monkeypatch):
+    class Short:
+        def project(self, x, k, key):
+            return x[:1]
+
+    monkeypatch.setattr(table, "PROJECTIONS", dict(table.PROJECTIONS))
+    for name, sketch, message in [
+        ("dct", Short(), "already"),
+        ("Big", Short(), "lower-case"),
+        ("new", Short, "project"),
+    ]:
+        with pytest.raises(ValueError, match=message):
+            rmm_fx.register_sketch(name, sketch)
+    rmm_fx.register_sketch("short", Short())
+    with pytest.raises(ValueError, match="returned shape"):
+        estimates(*correlated(20), 1, sketch="short")
