@@ -15,7 +15,7 @@ def bias_score(samples: Tensor, exact: Tensor, size: float | None = None) -> flo
     It is the larger of two distances: along `exact`, which shows a wrong scale, and overall.
     Rounding is allowed for in proportion to `size`, by default the norm of `exact`.
     """
-    count = len(samples)
+    count, samples, exact = len(samples), samples.detach(), exact.detach()
     size = float(exact.double().norm()) if size is None else size
     # Eager and compiled code round differently, and by more the narrower the type.
     rounding = (

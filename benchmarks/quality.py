@@ -41,6 +41,7 @@ def loss_of(model: Callable[..., Any], batch: Batch, bf16: bool) -> Tensor:
 
 
 @torch.no_grad()
+@torch.compiler.set_stance("force_eager")
 def evaluate(task: Task, bf16: bool) -> dict[str, float]:
     task.model.eval()
     labels = task.validation["labels"]
@@ -157,9 +158,9 @@ def _run_task(name: str, arguments: argparse.Namespace) -> None:
                 torch.compiler.reset()
                 if variant == "calibrated":
                     policy = calibrated_policy(task, steps, bf16)
-                    model = torch.compile(task.model, backend="rmm", options={"policy": policy})
+                    model = variants.prepare(task.model, "rmm", task.blocks, policy=policy)
                 else:
-                    model = variants.prepare(task.model, variant)
+                    model = variants.prepare(task.model, variant, task.blocks)
             record = train(
                 task,
                 model,

@@ -47,6 +47,13 @@ class Task:
     # From predictions and labels. None for a task that is judged by its loss.
     score: Callable[[Tensor, Tensor], float] | None = None
 
+    @property
+    def blocks(self) -> list[nn.Module]:
+        """A deep decoder is compiled block by block, which is many times quicker."""
+        return [
+            inner for inner in self.model.modules() if type(inner).__name__.endswith("DecoderLayer")
+        ]
+
     def batch(self, split: Batch, rows: Tensor) -> Batch:
         """Those rows, cut to the longest of them, rounded up to a multiple of 8."""
         batch = {key: value[rows] for key, value in split.items()}

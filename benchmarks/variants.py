@@ -8,13 +8,16 @@ rmm                this product; options follow a colon, as in `rmm:ratio=8,sket
 
 from __future__ import annotations
 
+import contextlib
 import json
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 
 from rmm_fx import _torch
+
+_SETTINGS = contextlib.ExitStack()
 
 
 def rmm_options(variant: str) -> dict[str, Any]:
@@ -25,17 +28,25 @@ def rmm_options(variant: str) -> dict[str, Any]:
     }
 
 
-def prepare(model: Any, variant: str, dynamic: bool | None = None) -> Callable[..., Any]:
-    """Peers change torch's global settings, so a process should run one variant only."""
-    if variant == "eager":
+def prepare(
+    model: Any, variant: str, blocks: Sequence[Any] = (), **more: Any
+) -> Callable[..., Any]:
+    """Compile the model, or else each of its `blocks`. `more` are further options for rmm.
+
+    Peers other than Inductor change torch's global settings, so each needs a process of its own.
+    """
+    kind, keywords = variant.partition(":")[0], rmm_options(variant)
+    if kind == "eager":
         return model
-    if variant.partition(":")[0] == "rmm":
-        return torch.compile(model, backend="rmm", options=rmm_options(variant), dynamic=dynamic)
-    if variant == "checkpoint":
+    if kind == "rmm":
+        keywords = {"backend": "rmm", "options": {**keywords, **more}}
+    elif kind == "checkpoint":
         model.gradient_checkpointing_enable({"use_reentrant": False})
-        _torch.tracing_through_checkpoints().__enter__()
-    elif variant.startswith("budget="):
-        _torch.need("_functorch", "config").activation_memory_budget = float(variant[7:])
-    elif variant.partition(":")[0] != "inductor":
+        _SETTINGS.enter_context(_torch.tracing_through_checkpoints())
+    elif kind.startswith("budget="):
+        _torch.need("_functorch", "config").activation_memory_budget = float(kind[7:])
+    elif kind != "inductor":
         raise ValueError(f"unknown variant {variant!r}. The variants are:\n{__doc__}")
-    return torch.compile(model, dynamic=dynamic, **rmm_options(variant))
+    for block in blocks:
+        block.compile(**keywords)
+    return model if blocks else torch.compile(model, **keywords)

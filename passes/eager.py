@@ -12,7 +12,7 @@ from rmm_fx.passes.producers import Rebuild
 from rmm_fx.policy import Policy
 from rmm_fx.sketches import estimator
 from rmm_fx.sketches.estimator import MOST_SHARERS, Settings
-from rmm_fx.sketches.randomness import new_seed
+from rmm_fx.sketches.randomness import pinned_seed
 from rmm_fx.sketches.table import IMPORTANCE
 
 
@@ -56,7 +56,7 @@ class SketchedLinears(nn.Module):
             operands = [None if tensor is None else tensor.to(dtype) for tensor in operands]
         # Autograd holds the input itself, not a copy that a reshape or a cast had to make.
         held = self.held and x.requires_grad and x.is_contiguous() and operands[0].dtype == x.dtype
-        seed = new_seed(x.device, True)
+        seed = pinned_seed(x.device, True)
         outputs = _Linears.apply(
             self.settings, self.stream, held, rebuild, seed, *operands, *sources, len(weights)
         )

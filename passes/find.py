@@ -99,7 +99,7 @@ def find_layers(joint: Joint) -> list[Layer]:
     calls = _forward_calls(joint)
     feeds = _weights_fed(joint)
     inner = nodes.upstream_of([call for group in calls.values() for call in group], joint.graph)
-    sizes = {_torch.input_index(node): nodes.nbytes(node) for node in joint.static}
+    sizes = {index: nodes.nbytes(node) for node in joint.static for index in joint.weights[node]}
     layers, matched = [], set()
     for node in reversed(joint.graph.nodes):
         if operator_name(node) not in ("mm", "bmm", "_grouped_mm") or not feeds.get(node):
@@ -146,8 +146,8 @@ def _weights_fed(joint: Joint) -> dict[Node, frozenset[int]]:
     trainable = frozenset().union(*(joint.weights[node] for node in joint.static))
     output = joint.graph.output_node()
     direct: dict[Node | None, set[int | None]] = defaultdict(set)
-    indices = _torch.gradient_indices(output)
-    for node, index in list(zip(joint.outputs, indices, strict=True))[joint.forward_outputs :]:
+    indices = _torch.gradient_indices(output, joint.forward_outputs)
+    for node, index in zip(joint.outputs[joint.forward_outputs :], indices, strict=True):
         direct[node].add(index)
     feeds: dict[Node, frozenset[int]] = {}
     for node in reversed(joint.graph.nodes):

@@ -50,8 +50,9 @@ def analyse(
     graph = module.graph
     primals = [node for node in graph.find_nodes(op="placeholder") if not _is_tangent(node)]
     weights: dict[Node, frozenset[int]] = {}
-    for position, node in enumerate(primals):
-        index = _torch.input_index(node)
+    for position, (node, index) in enumerate(
+        zip(primals, _torch.input_indices(primals), strict=True)
+    ):
         if index is not None and index in trainable:
             weights[node] = frozenset([index])
         elif position in static or not nodes.is_tensor(node):

@@ -11,7 +11,7 @@ from torch import fx
 from rmm_fx import _torch
 from rmm_fx._torch import Graphs
 from rmm_fx.passes import steer
-from rmm_fx.passes.blocks import block_boundaries
+from rmm_fx.passes.blocks import block_boundaries, unchained
 from rmm_fx.passes.find import Layer, find_layers
 from rmm_fx.passes.joint import Joint, analyse
 from rmm_fx.passes.ledger import Ledger
@@ -37,6 +37,7 @@ class Survey:
 
     joint: Joint
     inductor: Graphs
+    boundaries: list[fx.Node]
     plan: Plan
 
 
@@ -48,7 +49,9 @@ def survey(
     joint = _analyse(module, weights, options)
     inductor = steer.partition_copy(joint, inputs, _for_partitioner(options))
     baseline = steer.saved_by(inductor[1], joint) | steer.dropout_seeds(joint)
-    return Survey(joint, inductor, plan(joint, find_layers(joint), weights, baseline))
+    boundaries = block_boundaries(joint, baseline)
+    exact = unchained(Ledger.of(joint, baseline), boundaries)
+    return Survey(joint, inductor, boundaries, plan(joint, find_layers(joint), weights, exact))
 
 
 def run(
@@ -61,20 +64,20 @@ def run(
     found = survey(module, inputs, weights, options)
     groups = found.plan.groups
     graphs, recomputed = found.inductor, []
-    baseline = steer.saved_by(graphs[1], found.joint)
-    before = after = steer.activation_bytes(baseline, found.joint)
+    before = after = steer.activation_bytes(graphs[1], found.joint)
     if memory_budget is not None or any(g.reason is None or g.bytes_freed for g in groups):
-        boundaries = block_boundaries(found.joint, baseline)
         summaries = rewrite(found.joint, found.plan)
         module.graph.eliminate_dead_code()
         joint = _analyse(module, weights, options)
         ledger = Ledger.of(joint, found.plan.saved | summaries)
         most_bytes = None if memory_budget is None else memory_budget * before
-        recomputed = recompute(ledger, boundaries, most_bytes, sum(g.time_saved for g in groups))
+        recomputed = recompute(
+            ledger, found.boundaries, most_bytes, sum(g.time_saved for g in groups)
+        )
         graphs = steer.partition_as(
             Ledger.of(joint, ledger.saved), inputs, _for_partitioner(options)
         )
-        after = steer.activation_bytes(steer.saved_by(graphs[1], joint), joint)
+        after = steer.activation_bytes(graphs[1], joint)
     layers = [(group, layer) for group in groups for layer in group.layers]
     reports = tuple(_describe(group, layer) for group, layer in layers)
     report = Report(reports, tuple(recomputed), after, before, memory_budget)

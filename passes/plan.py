@@ -5,7 +5,7 @@ from __future__ import annotations
 import dataclasses
 import enum
 from collections import defaultdict
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch.fx import Node
@@ -63,9 +63,9 @@ class Plan:
 
 
 def plan(
-    joint: Joint, layers: Sequence[Layer], weights: Mapping[int, Weight], baseline: Collection[Node]
+    joint: Joint, layers: Sequence[Layer], weights: Mapping[int, Weight], before: Ledger
 ) -> Plan:
-    """`baseline` is what Inductor saves. The plan never saves an activation more than that."""
+    """`before` is what backward uses with exact gradients. The plan never takes more bytes."""
     by_storage: dict[Node, list[Group]] = defaultdict(list)
     for group in _groups(joint, layers, weights):
         by_storage[nodes.storage(group.layers[0].activation.node)].append(group)
@@ -73,8 +73,7 @@ def plan(
     gradients = {layer.gradient for layer in layers} - {
         layer.gradient for g in untouched for layer in g.layers
     }
-    before = Ledger.of(joint, baseline)
-    ledger = Ledger.of(joint, baseline, ignoring=gradients)
+    ledger = Ledger.of(joint, before.saved, ignoring=gradients)
     decided = []
     for stored in joint.sorted(by_storage):
         groups = [group for group in by_storage[stored] if group.settings.sketch != EXACT]

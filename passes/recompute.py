@@ -9,6 +9,7 @@ from torch.fx import Node
 
 from rmm_fx._torch import operator_name
 from rmm_fx.passes import cost, nodes
+from rmm_fx.passes.blocks import anchors
 from rmm_fx.passes.ledger import Ledger, Recipe
 from rmm_fx.report import Recomputed
 
@@ -35,7 +36,7 @@ def recompute(
     ledger: Ledger, boundaries: list[Node], most_bytes: float | None, time_saved: float
 ) -> list[Recomputed]:
     """Drop tensors from the ledger until `most_bytes` are left, or with None, while it is cheap."""
-    pinned = _anchors(ledger, boundaries)
+    pinned = anchors(ledger, boundaries)
     order = ledger.joint.order
     candidates = ledger.saved - ledger.joint.static
     excess = 0 if most_bytes is None else ledger.bytes - most_bytes
@@ -64,23 +65,6 @@ def recompute(
                 heapq.heappush(queue, (0.0, order[extra], extra))
             dropped.append((position, _describe(node, move)))
     return [description for _, description in sorted(dropped, key=lambda item: item[0])]
-
-
-def _anchors(ledger: Ledger, boundaries: list[Node]) -> set[Node]:
-    """What must never be recomputed: each boundary, or the saved tensors it comes from for free."""
-    pinned: set[Node] = set()
-    for boundary in map(nodes.storage, boundaries):
-        frontier = Ledger(ledger.joint, ledger.saved | pinned, set())
-        recipe = None if frontier.holds(boundary) else frontier.recipe(boundary, cost.is_light)
-        if (
-            recipe
-            and not recipe.extra
-            and sum(map(nodes.nbytes, recipe.reads)) < 1.5 * nodes.nbytes(boundary)
-        ):
-            pinned |= recipe.reads
-        else:
-            pinned.add(boundary)
-    return pinned
 
 
 def _best_move(ledger: Ledger, node: Node, pinned: set[Node], heavy: bool) -> _Move | None:

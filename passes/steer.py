@@ -36,8 +36,8 @@ def saved_by(backward: fx.GraphModule, joint: Joint) -> set[Node]:
     return tensors - joint.backward
 
 
-def activation_bytes(saved: set[Node], joint: Joint) -> int:
-    return sum(map(nodes.nbytes, saved - joint.static))
+def activation_bytes(backward: fx.GraphModule, joint: Joint) -> int:
+    return sum(map(nodes.nbytes, saved_by(backward, joint) - joint.static))
 
 
 def dropout_seeds(joint: Joint) -> set[Node]:

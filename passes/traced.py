@@ -21,6 +21,7 @@ from rmm_fx import _torch
 from rmm_fx.names import Names, linear_weights, nearest_caller
 from rmm_fx.passes import nodes, rules
 from rmm_fx.passes.eager import SketchedLinears
+from rmm_fx.passes.exported import replace_export_checks
 from rmm_fx.passes.producers import call_name, changes_in_place, origin_of
 from rmm_fx.policy import Policy
 from rmm_fx.report import LayerReport, Reason, Report
@@ -45,6 +46,7 @@ def rewrite_traced(
 ) -> tuple[fx.GraphModule, Report]:
     """A rewritten copy that shares the module's tensors, and what was done to each layer."""
     result = _structural_copy(module)
+    replace_export_checks(result)
     graph = result.graph
     calls = [call for node in graph.nodes if (call := _as_linear(node, result))]
     tables = _embedding_tables(result)

@@ -20,6 +20,9 @@ from torch import fx
 
 Graphs = tuple[fx.GraphModule, fx.GraphModule]
 
+# The submodule through which an exported module checks its inputs.
+EXPORT_CHECKS = "_guards_fn"
+
 
 def need(module: str, name: str) -> Any:
     """Return `torch.<module>.<name>`, or say clearly that this torch lacks it."""
@@ -70,14 +73,20 @@ def mutates(node: fx.Node) -> bool:
     return isinstance(node.target, torch._ops.OpOverload) and node.target._schema.is_mutable
 
 
-def input_index(node: fx.Node) -> int | None:
-    """Which input of the compiled function a joint graph's placeholder is, or is a shard of."""
-    return _index_of(node.meta.get("desc"))
+def input_indices(primals: Sequence[fx.Node]) -> list[int | None]:
+    """Which input of the compiled function each primal of a joint graph is, or is a shard of."""
+    # Inductor's "lite" mode traces the joint graph again, which loses the descriptions.
+    return [
+        _index_of(node.meta["desc"]) if "desc" in node.meta else at
+        for at, node in enumerate(primals)
+    ]
 
 
-def gradient_indices(output: fx.Node) -> list[int | None]:
-    """For each output of a joint graph, which input of the compiled function it is the gradient of."""
-    return [_index_of(description) for description in flatten(output.meta["desc"])[0]]
+def gradient_indices(output: fx.Node, forward_outputs: int) -> list[int | None]:
+    """Which input of the compiled function each backward output is the gradient of."""
+    if "desc" not in output.meta:
+        return list(range(len(flatten(output.args)[0]) - forward_outputs))
+    return [_index_of(entry) for entry in flatten(output.meta["desc"])[0][forward_outputs:]]
 
 
 def _index_of(description: Any) -> int | None:
@@ -115,14 +124,33 @@ def trace(function: Callable[..., Any], arguments: Sequence[Any], fake: torch.Te
 
 
 def real_tensors(values: Sequence[Any]) -> list[Any]:
-    """Swap fake tensors for the real ones that they stand for. DDP and functorch hand us fakes."""
+    """Swap fake parameters for the real ones that they stand for. DDP hands us their fakes, and
+    functorch detached copies of those.
+    """
+
+    def identity(tensor: torch.Tensor) -> Any:
+        if type(tensor) is not need("_subclasses", "FakeTensor") or tensor.layout != torch.strided:
+            return id(tensor)
+        return tensor.untyped_storage()._cdata, str((tensor.storage_offset(), tensor.shape))
+
     fake_mode_of = need("_subclasses.fake_tensor", "maybe_get_fake_mode")
-    real: dict[int, torch.Tensor] = {}
+    real: dict[Any, torch.Tensor] = {}
     for mode in {fake_mode_of(value) for value in values} - {None}:
         converter = mode.fake_tensor_converter.meta_converter
         for tensor, key in list(converter.describer.lookup_tensor.items()):
-            real[id(converter.tensor_memo.get(key))] = tensor
-    return [real.get(id(value), value) if value is not None else None for value in values]
+            fake = converter.tensor_memo.get(key)
+            if (
+                isinstance(tensor, torch.nn.Parameter)
+                and fake is not None
+                and not fake_mode_of(tensor)
+            ):
+                real[identity(fake)] = tensor
+    return [real.get(identity(value), value) for value in values]
+
+
+def forget_tracer(module: fx.GraphModule) -> None:
+    """Unpickling builds the module's tracer with no arguments, which that of `torch.export` needs."""
+    module.graph._tracer_cls = module._tracer_cls = None
 
 
 # The stock partitioner
@@ -297,6 +325,11 @@ def has_hooks(module: torch.nn.Module) -> bool:
 
 
 # Autograd
+
+
+def run_exactly_once(operator: Any) -> None:
+    """Declare that a custom operator has an effect, so that no partitioner repeats it."""
+    operator.register_effect(need("_library.effects", "EffectType").ORDERED)
 
 
 def in_reentrant_recompute() -> bool:

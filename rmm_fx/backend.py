@@ -12,7 +12,7 @@ from torch import Tensor, fx
 
 from rmm_fx import _torch, notices
 from rmm_fx._torch import Graphs
-from rmm_fx.names import Names, Owner, live_modules
+from rmm_fx.names import Owner, live_names
 from rmm_fx.options import COMPILERS, Options, parse_options
 from rmm_fx.partition import Partitioner, trainable_weights
 from rmm_fx.passes import pipeline
@@ -35,7 +35,7 @@ def compile_graph(
     # With no parameter to train, as in a frozen teacher or a loss, there is nothing to tell.
     if report is None or not partitioner.weights:
         return compiled
-    return notices.Watch(compiled, parsed.policy, report, partitioner.weights)
+    return notices.Watch(compiled, parsed.policy, report.report, partitioner.weights)
 
 
 def partitioner_for(graph: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Partitioner:
@@ -95,11 +95,10 @@ class _Resolver:
         return self._known[id(weight)][1]
 
     def _learn(self, weight: Tensor) -> None:
-        names = Names(live_modules())
-        family = [
-            p for module in names.outermost(names.around([weight])) for p in module.parameters()
-        ]
-        for parameter in (weight, *family):
+        names = live_names([weight])
+        family = [p for model in names.models_of([weight]) for p in model.parameters()]
+        unknown = [p for p in family if id(p) not in self._known]
+        for parameter in (weight, *unknown):
             owners = _unnamed(names.owners(parameter, self._policy))
             self._known[id(parameter)] = weakref.ref(parameter), owners
 
@@ -116,7 +115,7 @@ def partitioner(policy: PolicyLike = None) -> Callable[..., Graphs]:
         real = _torch.real_tensors(joint_inputs[0])
         weights = trainable_weights(real, resolved)
         graphs, result = pipeline.run(joint, joint_inputs, weights, resolved.memory_budget, options)
-        notices.check(resolved, result.report, [real[index] for index in weights])
+        notices.check(resolved, result.report, notices.holders_of([real[index] for index in weights]))
         return graphs
 
     return partition

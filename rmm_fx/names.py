@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import gc
 import re
+import weakref
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ _WRAPPED_AS = {
     "lightning_fabric": {"_forward_module", "_original_module"},
 }
 _NOT_LINEAR = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RNNBase)
+_last_walk: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -35,11 +37,6 @@ class Owner:
     name: str
     settings: Settings
     by_rule: bool = False
-
-
-def live_modules() -> list[nn.Module]:
-    # Not isinstance: that reads `__class__`, which lazy proxies answer by loading things.
-    return [item for item in gc.get_objects() if issubclass(type(item), nn.Module)]
 
 
 class Names:
@@ -59,9 +56,13 @@ class Names:
             for attribute, parameter in _torch.own_parameters(module).items():
                 self._holders[id(parameter)].append((module, attribute))
 
+    def holders(self, parameter: Tensor) -> list[tuple[nn.Module, str]]:
+        """The modules that hold the parameter now, each with its attribute. FSDP swaps parameters."""
+        return self._holders.get(id(parameter), [])
+
     def of_parameter(self, parameter: Tensor) -> list[list[str]]:
         """For each layer that holds the parameter, its names. Tied weights have several layers."""
-        return [self.of_layer(*holder) for holder in self._holders.get(id(parameter), ())]
+        return [self.of_layer(*holder) for holder in self.holders(parameter)]
 
     def of_call(self, weight: Tensor, call_path: str) -> str:
         """The full name of the layer that used `weight` in the module at `call_path`."""
@@ -78,10 +79,10 @@ class Names:
             owners.append(Owner(next(iter(names), ""), policy.settings(rule), rule is not None))
         return tuple(owners)
 
-    def around(self, parameters: Iterable[Tensor]) -> list[nn.Module]:
-        """Every module that holds one of the parameters, at any depth."""
+    def around(self, modules: Iterable[nn.Module]) -> list[nn.Module]:
+        """The modules, and every module that holds one of them at any depth."""
         found: dict[int, nn.Module] = {}
-        waiting = [module for p in parameters for module, _ in self._holders.get(id(p), ())]
+        waiting = list(modules)
         while waiting:
             module = waiting.pop()
             if id(module) not in found:
@@ -90,7 +91,11 @@ class Names:
         return list(found.values())
 
     def outermost(self, modules: Iterable[nn.Module]) -> list[nn.Module]:
-        return [module for module in modules if not self._parents.get(id(module))]
+        """The whole models that the modules are parts of."""
+        return [module for module in self.around(modules) if not self._parents.get(id(module))]
+
+    def models_of(self, parameters: Iterable[Tensor]) -> list[nn.Module]:
+        return self.outermost(module for p in parameters for module, _ in self.holders(p))
 
     def _of_module(self, module: nn.Module) -> list[str]:
         if id(module) not in self._names:
@@ -107,9 +112,18 @@ class Names:
         return self._names[id(module)]
 
 
-def names_for(policy: Policy) -> Names:
-    """The names that a policy's rules need. With no rules, that spares a walk over the heap."""
-    return Names(live_modules() if policy.layers else ())
+def live_names(known_to_hold: Iterable[Tensor] | None = None) -> Names:
+    """Names from every module in the process, which takes a walk over the heap.
+
+    The last walk is reused if it found a holder for each parameter in `known_to_hold`.
+    """
+    if known_to_hold is not None:
+        names = Names(_last_walk.values())
+        if all(map(names.holders, known_to_hold)):
+            return names
+    # Not isinstance: that reads `__class__`, which lazy proxies answer by loading things.
+    _last_walk.update((id(item), item) for item in gc.get_objects() if issubclass(type(item), nn.Module))
+    return Names(_last_walk.values())
 
 
 def _join(*parts: str) -> str:

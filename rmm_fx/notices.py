@@ -17,10 +17,16 @@ from typing import Any
 from torch import Tensor, nn
 
 from rmm_fx import _torch
-from rmm_fx.names import Names, linear_weights, live_modules, matrix_parameters
-from rmm_fx.passes.pipeline import GraphReport
+from rmm_fx.names import Names, linear_weights, live_names, matrix_parameters
 from rmm_fx.policy import Policy, matches
-from rmm_fx.report import Report, RMMWarning
+from rmm_fx.report import Reason, Report, RMMWarning
+from rmm_fx.sketches.table import AUTO
+
+# A module, and the attribute under which it holds a weight.
+Holder = tuple[nn.Module, str]
+
+# The reasons for which a layer stays exact whatever the policy says.
+_OVERRULING = (Reason.DATA_DEPENDENT, Reason.REPLICATED, Reason.GROUPED)
 
 
 @dataclass
@@ -28,7 +34,7 @@ class _History:
     """What has happened to one model so far."""
 
     active: bool = False
-    compiled: set[int] = field(default_factory=set)
+    compiled: set[tuple[int, str]] = field(default_factory=set)
     told: set[str] = field(default_factory=set)
 
 
@@ -39,26 +45,21 @@ _watched: weakref.WeakSet[Watch] = weakref.WeakSet()
 class Watch:
     """Runs a compiled graph, and notes its calls until the first backward pass has been checked."""
 
-    def __init__(
-        self,
-        compiled: Callable[..., Any],
-        policy: Policy,
-        report: GraphReport,
-        weights: Iterable[int],
-    ) -> None:
-        self.compiled, self.policy, self.report = compiled, policy, report.report
+    def __init__(self, compiled: Callable[..., Any], policy: Policy, report: Report, weights: Iterable[int]) -> None:
+        self.compiled, self.policy, self.report = compiled, policy, report
         self.weights = list(weights)
-        self.calls: dict[tuple[int, ...], list[weakref.ref[Tensor]]] = {}
+        # Weak, because Dynamo keeps a compiled graph for longer than the user may keep the model.
+        self.calls: dict[tuple[int, ...], list[tuple[weakref.ref[nn.Module], str]]] = {}
         _watched.add(self)
 
     def __call__(self, *inputs: Any) -> Any:
         outputs = self.compiled(*inputs)
         if self in _watched:
             parameters = [inputs[index] for index in self.weights]
-            self.calls[tuple(map(id, parameters))] = [weakref.ref(p) for p in parameters]
-            for output in outputs:
-                if isinstance(output, Tensor) and output.grad_fn is not None:
-                    output.grad_fn.register_prehook(lambda _: _torch.after_backward(self._check))
+            if (key := tuple(map(id, parameters))) not in self.calls:
+                self.calls[key] = [(weakref.ref(m), name) for m, name in holders_of(parameters)]
+            for step in {getattr(output, "grad_fn", None) for output in outputs} - {None}:
+                step.register_prehook(lambda _: _torch.after_backward(self._check))
         return outputs
 
     def _check(self) -> None:
@@ -67,35 +68,33 @@ class Watch:
         watches = [watch for watch in _watched if watch.policy == self.policy and watch.calls]
         _watched.difference_update(watches)
         calls = [(watch.report, call) for watch in watches for call in watch.calls.values()]
-        parameters = [p for _, call in calls for ref in call if (p := ref()) is not None]
-        check(self.policy, Report.combine([report for report, _ in calls]), parameters)
+        holders = [(m, name) for _, call in calls for ref, name in call if (m := ref()) is not None]
+        check(self.policy, Report.combine([report for report, _ in calls]), holders)
 
 
-def check(policy: Policy, report: Report, parameters: Sequence[Tensor]) -> None:
-    """Warn of whatever is wrong with a pass over the model that holds these parameters."""
-    names = Names(live_modules())
-    holders = names.around(parameters)
-    histories = [_histories.setdefault(module, _History()) for module in names.outermost(holders)]
-    history = histories[0] if histories else _History()
-    history.compiled.update(map(id, parameters))
+def holders_of(parameters: Sequence[Tensor]) -> list[Holder]:
+    names = live_names(parameters)
+    return [holder for parameter in parameters for holder in names.holders(parameter)]
+
+
+def check(policy: Policy, report: Report, holders: Sequence[Holder]) -> None:
+    """Warn of whatever is wrong with a pass over the model that these layers belong to."""
+    names = live_names()
+    modules = [module for module, _ in holders]
+    models = names.outermost(modules)
+    history = _histories.setdefault(models[0], _History()) if models else _History()
+    history.compiled.update((id(module), attribute) for module, attribute in holders)
     history.active |= is_active(report)
 
-    family = {id(inner): inner for module in names.outermost(holders) for inner in module.modules()}
-    inside = {
-        id(inner): inner
-        for module in holders
-        if _torch.is_compiled(module)
-        for inner in module.modules()
-    }
+    compiled = filter(_torch.is_compiled, names.around(modules))
     missed = [
         names.of_layer(module, attribute)[0]
-        for module, attribute, weight in linear_weights(inside.values())
-        if weight.grad is not None
-        and id(weight) not in history.compiled
-        and not hasattr(weight, "placements")
+        for module, attribute, weight in linear_weights(_within(compiled))
+        if weight.grad is not None and (id(module), attribute) not in history.compiled
     ]
     messages = [
-        *unused_rules(policy, names, family.values()),
+        *unused_rules(policy, names, _within(models)),
+        _overruled(policy, report),
         report.missed_budget,
         None if history.active or asks_for_nothing(policy) else nothing_sketched(report),
         _never_compiled(missed),
@@ -105,6 +104,18 @@ def check(policy: Policy, report: Report, parameters: Sequence[Tensor]) -> None:
         if (topic := message.partition(":")[0]) not in history.told:
             history.told.add(topic)
             warn(message)
+
+
+def _within(modules: Iterable[nn.Module]) -> Iterable[nn.Module]:
+    return {id(inner): inner for module in modules for inner in module.modules()}.values()
+
+
+def _overruled(policy: Policy, report: Report) -> str | None:
+    layers = [layer for layer in report.layers if layer.reason in _OVERRULING]
+    if not layers or (policy.sketch == AUTO and not policy.layers):
+        return None
+    reasons = "; ".join(dict.fromkeys(str(layer.reason) for layer in layers))
+    return f"some layers stay exact whatever the policy says: {some([layer.name for layer in layers])} ({reasons})"
 
 
 def warn(message: str) -> None:

@@ -12,11 +12,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from torch import fx, nn
+from torch import Tensor, distributed, fx, nn
 
 from rmm_fx import _torch
 from rmm_fx._torch import Graphs
-from rmm_fx.names import names_for
+from rmm_fx.names import Names, live_names
 from rmm_fx.passes import pipeline
 from rmm_fx.passes.pipeline import GraphReport
 from rmm_fx.passes.plan import Weight
@@ -26,18 +26,30 @@ from rmm_fx.report import LayerReport, Reason, Recomputed, Report
 
 def trainable_weights(inputs: Sequence[Any], policy: Policy) -> dict[int, Weight]:
     """The policy, resolved for each trainable parameter among a graph's real inputs."""
-    names = names_for(policy)
-    # Where some weights are split across ranks, the ranks share a batch and nothing averages the
-    # gradients of the others.
-    split = [
-        any(place.is_shard() for place in getattr(value, "placements", ())) for value in inputs
-    ]
-    parallel = any(split)
+    trainable = {index: value for index, value in enumerate(inputs) if isinstance(value, nn.Parameter) and value.requires_grad}
+    several_ranks = distributed.is_available() and distributed.is_initialized()
+    names = live_names() if policy.layers or several_ranks else Names(())
+    # Tensor-parallel ranks share a batch, and nothing averages the gradients of an unsplit layer.
+    parallel = several_ranks and (any(map(_splits, inputs)) or any(map(_is_tensor_parallel, names.models_of(trainable.values()))))
     return {
-        index: Weight(names.owners(value, policy), replicated=parallel and not split[index])
-        for index, value in enumerate(inputs)
-        if isinstance(value, nn.Parameter) and value.requires_grad
+        index: Weight(names.owners(value, policy), replicated=parallel and not _splits(value))
+        for index, value in trainable.items()
     }
+
+
+def _splits(weight: Tensor) -> int:
+    placements = getattr(weight, "placements", ())
+    return sum(not (place.is_replicate() or place.is_partial()) for place in placements)
+
+
+def _is_tensor_parallel(module: nn.Module, under_fsdp: bool = False) -> bool:
+    """Whether any weight is split across ranks by something other than FSDP."""
+    from torch.distributed.fsdp import FSDPModule
+
+    under_fsdp |= isinstance(module, FSDPModule)
+    return any(_splits(weight) > under_fsdp for weight in module.parameters(recurse=False)) or any(
+        _is_tensor_parallel(child, under_fsdp) for child in module.children()
+    )
 
 
 @dataclass(frozen=True)

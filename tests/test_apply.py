@@ -124,17 +124,25 @@ def test_copies_still_sketch(trace, duplicate):
 
 
 @pytest.mark.parametrize(
-    ("sketch", "backend"),
-    [("auto", "inductor"), ("countsketch", "aot_eager"), ("dct", "aot_eager")],
+    ("trace", "sketch", "backend"),
+    [
+        (symbolic, "auto", "inductor"),
+        (symbolic, "countsketch", "inductor"),
+        (exported, "dct", "aot_eager"),
+    ],
 )
-def test_the_result_compiles(sketch, backend):
-    model = mlp()
+def test_the_result_compiles(trace, sketch, backend):
+    model, x = mlp(), randn(128, 16)
     compiled = torch.compile(
-        rmm_fx.apply(fx.symbolic_trace(model), Policy(sketch, min_rows=8)),
-        backend=backend,
-        fullgraph=True,
+        rmm_fx.apply(trace(model, x), Policy(sketch, min_rows=8)), backend=backend, fullgraph=True
     )
-    assert_sketches(model, compiled, randn(128, 16), weights_of(model))
+    assert_sketches(model, compiled, x, weights_of(model))
+
+
+def test_an_exported_module_refuses_a_mode_that_it_cannot_switch_to():
+    rewritten = rmm_fx.apply(exported(mlp(dropout=0.5), randn(128, 16))).train()
+    with pytest.raises(NotImplementedError, match="training mode"):
+        rewritten.eval()
 
 
 def test_rules_and_min_rows_are_obeyed():

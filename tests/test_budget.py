@@ -36,7 +36,7 @@ def test_saved_bytes_and_peak_fall_with_the_budget_down_to_checkpointing():
             <= budget * inductor
         )
         peaks.append(peak_of(model, compiled, x))
-    assert all(lower < higher for higher, lower in itertools.pairwise(peaks))
+    assert all(lower < higher for higher, lower in itertools.pairwise(peaks)), peaks
     model.call = lambda block, x: checkpoint(block, x, use_reentrant=False)
     assert peaks[-1] <= 1.1 * peak_of(model, rmm(model, ratio=1), x)
 

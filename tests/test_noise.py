@@ -46,7 +46,7 @@ def test_the_formulas():
     )
     assert layer.between_batch_variance == pytest.approx(exact.var(0).sum().item(), rel=1e-3)
     assert layer.alpha == pytest.approx((signal / total).mean().item(), rel=1e-4)
-    assert layer.sketch_variance == pytest.approx(((total + signal) / 50).mean().item(), rel=0.1)
+    assert layer.sketch_variance == pytest.approx(((total + signal) / 64).mean().item(), rel=0.1)
     assert layer.scaled_noise < layer.bound
     assert json.loads(json.dumps(report.to_dict()))[""]["noise"] == layer.noise
     assert "minibatch var" in str(report)

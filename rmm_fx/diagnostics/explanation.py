@@ -11,7 +11,7 @@ from torch import Tensor, fx, nn
 
 from rmm_fx import _torch, backend, notices
 from rmm_fx.diagnostics.untouched import untouched
-from rmm_fx.names import Names, linear_weights, names_for
+from rmm_fx.names import Names, linear_weights, live_names
 from rmm_fx.options import Options
 from rmm_fx.policy import PolicyLike, as_policy
 from rmm_fx.report import LayerReport, Reason, Report
@@ -70,7 +70,7 @@ def explain(model: nn.Module, /, *args: Any, policy: PolicyLike = None, **kwargs
         for module, attribute, weight in linear_weights(model.modules())
         if id(weight) not in found
     ]
-    notices.check_rules(options.policy, model, names_for(options.policy))
+    notices.check_rules(options.policy, model, live_names())
     return dataclasses.replace(report, layers=(*report.layers, *others))
 
 

@@ -15,7 +15,7 @@ from tqdm.auto import tqdm
 
 from rmm_fx import notices
 from rmm_fx.diagnostics.probe import LossFunction, Observation, observe
-from rmm_fx.names import names_for
+from rmm_fx.names import live_names
 from rmm_fx.passes.plan import Group
 from rmm_fx.policy import Policy, PolicyLike, as_policy
 from rmm_fx.report import format_table
@@ -161,7 +161,7 @@ def gradient_noise(
     tallies = tally(
         model, loss_fn, batches, resolved, lambda group: [] if group.reason else [group.settings]
     )
-    notices.check_rules(resolved, model, names_for(resolved))
+    notices.check_rules(resolved, model, live_names())
     return NoiseReport(tuple(_summary(name, total) for name, total in tallies.items()))
 
 

@@ -43,9 +43,22 @@ def new_seed(device: torch.device, advance: bool) -> Tensor:
     return seed
 
 
+@torch.library.custom_op("rmm_fx::pinned_seed", mutates_args=())
+def pinned_seed(device: torch.device, advance: bool) -> Tensor:
+    """`new_seed` for code that others may compile.
+
+    No forward output needs a seed, so a partitioner would be free to draw it again in backward.
+    """
+    return new_seed(device, advance)
+
+
 @new_seed.register_fake
+@pinned_seed.register_fake
 def _(device: torch.device, advance: bool) -> Tensor:
     return torch.empty((), dtype=torch.int64, device=device)
+
+
+_torch.run_exactly_once(pinned_seed)
 
 
 def _mix(word: Tensor) -> Tensor:

@@ -1,0 +1,181 @@
+"""DDP, FSDP2 and tensor parallel, as two gloo processes. Each runs this file as a script."""
+
+import concurrent.futures
+import copy
+import datetime
+import json
+import sys
+import traceback
+import warnings
+
+import pytest
+import torch
+from torch import distributed, nn
+from torch._dynamo.utils import counters
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import DTensor, Shard, init_device_mesh
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
+
+import rmm_fx
+from tests.helpers import (
+    Stack,
+    assert_unbiased,
+    close,
+    gradients,
+    python,
+    rmm,
+)
+
+RULE = {"layers.1": {"sketch": "exact"}}
+SKETCHED = {f"layers.{index}.{name}.weight" for index in (0, 2) for name in ("up", "down")}
+
+
+def equal_on_both_ranks(tensor):
+    both = [torch.empty_like(tensor) for _ in range(2)]
+    distributed.all_gather(both, tensor.contiguous())
+    return close(*both)
+
+
+def assert_right(model, run, reference, x, sketched):
+    exact = gradients(reference, reference, x)
+    samples = [gradients(model, run, x) for _ in range(40)]
+    for name, wanted in exact.items():
+        column = [
+            s[name].full_tensor() if isinstance(s[name], DTensor) else s[name] for s in samples
+        ]
+        assert equal_on_both_ranks(column[0]), name
+        assert close(column[0], wanted) == (name not in sketched), name
+        assert_unbiased(column, wanted)
+
+
+def ddp(model, x):
+    reference = copy.deepcopy(model)
+    wrapped = nn.parallel.DistributedDataParallel(model, bucket_cap_mb=1)
+    compiled = rmm(wrapped, layers=RULE)
+    counters.clear()
+    assert_right(model, compiled, reference, x, SKETCHED)
+    assert counters["aot_autograd"]["total"] > 2
+    with wrapped.no_sync():
+        torch.manual_seed(0)
+        local = gradients(model, compiled, x)
+    assert {name for name, value in local.items() if not equal_on_both_ranks(value)} == SKETCHED
+
+
+def ddp_around_a_compiled_model(model, x):
+    reference = copy.deepcopy(model)
+    model.compile(backend="rmm", options={"layers": RULE})
+    assert_right(
+        model,
+        nn.parallel.DistributedDataParallel(model, bucket_cap_mb=3),
+        reference,
+        x,
+        SKETCHED,
+    )
+
+
+def fsdp_block_by_block(model, x):
+    reference = copy.deepcopy(model)
+    for block in model.layers:
+        block.compile(backend="rmm", options={"layers": RULE, "compiler": "aot_eager"})
+        fully_shard(block)
+    assert_right(model, fully_shard(model), reference, x, SKETCHED)
+
+
+def fsdp_compiled_whole(model, x):
+    reference = copy.deepcopy(model)
+    for module in (*model.layers, model):
+        fully_shard(module)
+    assert_right(model, rmm(model, layers=RULE), reference, x, SKETCHED)
+
+
+def tensor_parallel(model, x):
+    """The middle block is not split: its copies must go on agreeing, so it stays exact."""
+    reference, mesh = copy.deepcopy(model), init_device_mesh("cpu", (2,))
+    for index in (0, 2):
+        parallelize_module(
+            model.layers[index], mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()}
+        )
+    assert_right(model, rmm(model), reference, x, SKETCHED)
+
+
+def tensor_parallel_block_by_block(model, x):
+    reference, mesh = copy.deepcopy(model), init_device_mesh("cpu", (2,))
+    for index, block in enumerate(model.layers):
+        if index != 1:
+            parallelize_module(block, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
+        block.compile(backend="rmm", options={"compiler": "aot_eager"})
+    assert_right(model, model, reference, x, SKETCHED)
+
+
+def gathered_weight(model, x):
+    class Gathering(nn.Module):
+        def __init__(self):
+            super().__init__()
+            shard = DTensor.from_local(
+                torch.randn(128, 16), init_device_mesh("cpu", (2,)), [Shard(0)]
+            )
+            self.weight = nn.Parameter(shard)
+
+        def forward(self, x):
+            return nn.functional.linear(x, self.weight.full_tensor())
+
+    model = Gathering()
+    exact, found = (gradients(model, run, x) for run in (model, rmm(model)))
+    assert close(found["input"], exact["input"])
+    samples = [gradients(model, rmm(model), x)["weight"].to_local() for _ in range(40)]
+    assert not close(*samples[:2])
+    assert_unbiased(samples, exact["weight"].to_local())
+
+
+SCENARIOS = [
+    ddp,
+    ddp_around_a_compiled_model,
+    fsdp_block_by_block,
+    fsdp_compiled_whole,
+    tensor_parallel,
+    tensor_parallel_block_by_block,
+    gathered_weight,
+]
+
+
+@pytest.fixture(scope="module")
+def outcomes(tmp_path_factory):
+    store = tmp_path_factory.mktemp("gloo") / "store"
+    with concurrent.futures.ThreadPoolExecutor(2) as pool:
+        printed = pool.map(
+            lambda rank: python(
+                "-m", "tests.test_distributed", rank, store, GLOO_SOCKET_IFNAME=LOOPBACK
+            ),
+            range(2),
+        )
+        return [json.loads(text.splitlines()[-1]) for text in printed]
+
+
+LOOPBACK = "lo0" if sys.platform == "darwin" else "lo"
+
+
+@pytest.mark.xdist_group("distributed")
+@pytest.mark.parametrize("name", [scenario.__name__ for scenario in SCENARIOS])
+def test_two_ranks_seeded_alike(outcomes, name):
+    for outcome in outcomes:
+        assert not outcome[name], outcome[name]
+
+
+if __name__ == "__main__":
+    warnings.simplefilter("error", rmm_fx.RMMWarning)
+    distributed.init_process_group(
+        "gloo", f"file://{sys.argv[2]}", datetime.timedelta(seconds=120), 2, int(sys.argv[1])
+    )
+    found = {}
+    for scenario in SCENARIOS:
+        torch.compiler.reset()
+        torch.manual_seed(0)
+        try:
+            # DDP splits a graph only between buckets of at least 1 MiB.
+            width = 256 if "ddp" in scenario.__name__ else 16
+            scenario(Stack(3, width=width), torch.randn(128, width))
+            found[scenario.__name__] = ""
+        except Exception:
+            found[scenario.__name__] = traceback.format_exc()
+    distributed.destroy_process_group()
+    print(json.dumps(found))

@@ -1,0 +1,138 @@
+"""Trainer, Accelerate, PEFT and Lightning, with the real libraries."""
+
+import os
+
+import accelerate
+import lightning
+import peft
+import pytest
+import torch
+import transformers
+
+import rmm_fx
+from benchmarks import architectures
+from rmm_fx.diagnostics.memory import saved_bytes
+from tests.helpers import DEVICE, Stack, close, noisy_names, python, randn, rmm, weights_of
+
+OPTIONS = {"compiler": "aot_eager", "layers": {"*.layers.0.mlp": {"sketch": "exact"}}}
+
+
+@pytest.fixture(autouse=True)
+def _forget_accelerates_global_state(monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def varying(model, loss):
+    """The parameters whose gradient differs between two passes over one batch."""
+    passes = []
+    for _ in range(2):
+        model.zero_grad()
+        loss().backward()
+        passes.append({name: p.grad for name, p in model.named_parameters() if p.grad is not None})
+    return {name for name, gradient in passes[0].items() if not close(gradient, passes[1][name])}
+
+
+def expected(model):
+    return {name for name in weights_of(model) if "layers." in name and "layers.0.mlp" not in name}
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_trainer_trains_evaluates_and_saves(tmp_path, checkpointing):
+    model, batch = architectures.build("llama", DEVICE)
+    rows = [{key: value[row].cpu() for key, value in batch.items()} for row in range(8)]
+    model.compile(backend="rmm", options=OPTIONS)
+    arguments = transformers.TrainingArguments(
+        tmp_path,
+        max_steps=5,
+        learning_rate=3e-3,
+        gradient_checkpointing=checkpointing,
+        report_to=[],
+        disable_tqdm=True,
+    )
+    trainer = transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] < before - 0.3
+    assert varying(model.train(), lambda: model(**batch).loss) == expected(model)
+
+    trainer.save_model()
+    if checkpointing:
+        load = "import sys, transformers as t; print(t.AutoModel.from_pretrained(sys.argv[1]).norm.weight.sum().item(), 'rmm_fx' in sys.modules)"
+        total, imported = python("-c", load, tmp_path).split()
+        assert (float(total), imported) == (
+            pytest.approx(model.model.norm.weight.sum().item()),
+            "False",
+        )
+
+
+@pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}, {"use_reentrant": True}])
+def test_accelerate_with_mixed_precision(checkpointing):
+    model, batch = architectures.build("llama", DEVICE)
+    if checkpointing:
+        model.gradient_checkpointing_enable(checkpointing)
+    model.compile(backend="rmm", options=OPTIONS)
+    prepared = accelerate.Accelerator(mixed_precision="bf16").prepare(model)
+    assert varying(model, lambda: prepared(**batch).loss) == expected(model)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_lora_sketches_adapters_from_the_first_block_and_saves_memory(dropout):
+    model, batch = architectures.build("llama", DEVICE)
+    config = peft.LoraConfig(
+        target_modules="all-linear", lora_dropout=dropout, init_lora_weights=False
+    )
+    model = peft.get_peft_model(model, config)
+    report = rmm_fx.explain(model, **batch)
+    assert all(layer.sketched == ("lora_" in layer.name) for layer in report.layers)
+    compiled = rmm(model)
+    assert saved_bytes(model, lambda: compiled(**batch)) < 0.8 * report.inductor_saved_bytes
+    if not dropout:
+        trainable = {name for name, weight in model.named_parameters() if weight.requires_grad}
+        assert varying(model, lambda: compiled(**batch).loss) == trainable
+
+
+class Lit(lightning.LightningModule):
+    def __init__(self):
+        super().__init__()
+        self.net, self.seen = Stack(2), []
+
+    def training_step(self, batch):
+        return self.net(batch).square().mean()
+
+    def on_before_optimizer_step(self, optimizer):
+        self.seen.append({name: p.grad.clone() for name, p in self.net.named_parameters()})
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*(num_workers|many workers)")
+@pytest.mark.parametrize("whole", [False, True])
+def test_lightning(whole):
+    module, options = (
+        Lit(),
+        {"compiler": "aot_eager", "layers": {"*.layers.0": {"sketch": "exact"}}},
+    )
+    if not whole:
+        module.net.compile(backend="rmm", options=options)
+    trainer = lightning.Trainer(max_epochs=1, devices=1, barebones=True)
+    trainer.fit(
+        torch.compile(module, backend="rmm", options=options) if whole else module,
+        torch.utils.data.DataLoader([randn(128, 16).cpu()] * 2, batch_size=None),
+    )
+    first, second = module.seen
+    assert {name for name in first if not close(first[name], second[name])} == {
+        "layers.1.up.weight",
+        "layers.1.down.weight",
+    }
+
+
+def test_fabric():
+    model = Stack(2)
+    compiled = rmm(model, layers={"layers.0": {"sketch": "exact"}})
+    prepared = lightning.Fabric(devices=1).setup(compiled)
+    assert noisy_names(model, prepared, randn(128, 16)) == {
+        "layers.1.up.weight",
+        "layers.1.down.weight",
+    }
