@@ -114,7 +114,7 @@ ARCHITECTURES: dict[str, tuple[str, dict[str, Any]]] = {
 }
 
 
-def build(name: str, device: str = "cpu", **overrides: Any) -> tuple[Any, dict[str, Tensor]]:
+def build(name: str, device: str = "cpu", **overrides: Any) -> tuple[Any, dict[str, Any]]:
     """A small model in training mode, and a batch of about 256 rows."""
     torch.manual_seed(0)
     head, settings = ARCHITECTURES[name]

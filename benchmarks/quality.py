@@ -46,26 +46,27 @@ def evaluate(task: Task, bf16: bool) -> dict[str, float]:
     task.model.eval()
     labels = task.validation["labels"]
     total, logits = 0.0, []
-    for rows in torch.arange(len(labels)).split(256 if task.score else task.batch_size):
+    order = task.by_length(task.validation, torch.arange(len(labels)))
+    for rows in order.split(task.batch_size):
         output = run_model(task.model, task.batch(task.validation, rows), bf16)
         total += len(rows) * float(output if isinstance(output, Tensor) else output.loss)
         logits += [output.logits.float().cpu()] if task.score else []
     task.model.train()
-    score = {"score": task.score(torch.cat(logits), labels)} if task.score else {}
+    score = {"score": task.score(torch.cat(logits), labels[order])} if task.score else {}
     return {"loss": total / len(labels), **score}
 
 
 def schedule(task: Task, seed: int, epochs: int | None) -> list[Tensor]:
-    """The rows of each step's batch."""
+    """The rows of each step's batch. Sentences of like length go together, to spare padding."""
     generator = torch.Generator().manual_seed(seed)
-    count = len(task.train["labels"])
-    orders = [torch.randperm(count, generator=generator) for _ in range(epochs or task.epochs)]
-    return [
-        rows
-        for order in orders
-        for rows in order.split(task.batch_size)
-        if len(rows) == task.batch_size
-    ]
+    steps = []
+    for _ in range(epochs or task.epochs):
+        order = torch.randperm(len(task.train["labels"]), generator=generator)
+        order = order[: len(order) // task.batch_size * task.batch_size]
+        pools = [task.by_length(task.train, pool) for pool in order.split(16 * task.batch_size)]
+        batches = torch.cat(pools).view(-1, task.batch_size)
+        steps += list(batches[torch.randperm(len(batches), generator=generator)])
+    return steps
 
 
 def train(
@@ -77,7 +78,7 @@ def train(
     checkpoint: Callable[[int], dict[str, Any]],
     checkpoints: int,
 ) -> results.Record:
-    """The paper's optimizer and warm-up. `checkpoint(step)` is called at even intervals, untimed."""
+    """The paper's optimizer and warm-up. `checkpoint(step)` runs at even intervals."""
     torch.manual_seed(seed)
     task.reset(task.model)
     task.model.train()
@@ -106,7 +107,7 @@ def train(
 
 
 def calibrated_policy(task: Task, steps: list[Tensor], bf16: bool) -> rmm_fx.Policy:
-    """A model that has just been initialised says little, so it first trains briefly and exactly."""
+    """A model at its initialisation says little, so it first trains briefly and exactly."""
     train(task, task.model, steps[:_CALIBRATION_WARM_UP], 0, bf16, lambda _: {}, 1)
     batches = [task.batch(task.train, rows) for rows in steps[-2:]]
     return rmm_fx.calibrate(task.model, lambda model, batch: loss_of(model, batch, bf16), batches)

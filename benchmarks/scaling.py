@@ -55,7 +55,9 @@ def rows() -> Iterator[results.Record]:
     inputs = [torch.randn(count, 768) for count in (6400, 64000)]
     for sketch in ["exact", table.IMPORTANCE, *table.PROJECTIONS]:
         torch.compiler.reset()
-        keywords: dict[str, Any] = {} if sketch == "exact" else {"backend": "rmm", "options": {"sketch": sketch}}
+        keywords: dict[str, Any] = (
+            {} if sketch == "exact" else {"backend": "rmm", "options": {"sketch": sketch}}
+        )
         compiled = torch.compile(model, dynamic=True, **keywords)
         steps = [functools.partial(_step, model, functools.partial(compiled, x)) for x in inputs]
         small, large = seconds(*steps, rounds=5)
@@ -80,12 +82,19 @@ def layers() -> Iterator[results.Record]:
         for depth in (1, 4, 40):
             model, batch = architectures.build("llama", num_hidden_layers=depth)
             spent.clear()
-            with mock.patch.object(pipeline, "run", timing("all", pipeline.run)), mock.patch.object(_torch, "min_cut", timing("stock", _torch.min_cut)):
+            with (
+                mock.patch.object(pipeline, "run", timing("all", pipeline.run)),
+                mock.patch.object(_torch, "min_cut", timing("stock", _torch.min_cut)),
+            ):
                 rmm_fx.explain(model, policy=rmm_fx.Policy(memory_budget=budget), **batch)
             totals.append(dict(spent))
         _, few, many = totals
         own = (many["all"] - many["stock"]) / (few["all"] - few["stock"])
-        yield {"memory_budget": budget, "pass": own, "with_stock_partitioner": many["all"] / few["all"]}
+        yield {
+            "memory_budget": budget,
+            "pass": own,
+            "with_stock_partitioner": many["all"] / few["all"],
+        }
 
 
 def soak() -> Iterator[results.Record]:
@@ -105,7 +114,11 @@ def soak() -> Iterator[results.Record]:
         return [graphs, tensors, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss]
 
     warm, end = state_after(100), state_after(2000)
-    yield {"new_graphs": end[0] - warm[0], "new_tensors": end[1] - warm[1], "resident_memory": end[2] / warm[2]}
+    yield {
+        "new_graphs": end[0] - warm[0],
+        "new_tensors": end[1] - warm[1],
+        "resident_memory": end[2] / warm[2],
+    }
 
 
 def apply() -> Iterator[results.Record]:
@@ -113,11 +126,18 @@ def apply() -> Iterator[results.Record]:
     roberta = workloads.build("roberta-fp32-2k", CPU)
     cases: list[tuple[str, Any, Any, Callable[[Any], torch.Tensor]]] = [
         ("traced block", block, torch.fx.symbolic_trace(block), lambda model: model(x)),
-        ("exported RoBERTa", roberta.model, torch.export.export(roberta.model, (), roberta.batch).module(), lambda model: model(**roberta.batch).loss),
+        (
+            "exported RoBERTa",
+            roberta.model,
+            torch.export.export(roberta.model, (), roberta.batch).module(),
+            lambda model: model(**roberta.batch).loss,
+        ),
     ]
     for name, model, traced, run in cases:
         forwards = [functools.partial(run, module) for module in (model, rmm_fx.apply(traced))]
-        theirs, ours = seconds(*(functools.partial(_step, model, forward) for forward in forwards), rounds=5)
+        theirs, ours = seconds(
+            *(functools.partial(_step, model, forward) for forward in forwards), rounds=5
+        )
         sizes = [saved_bytes(model, forward) for forward in forwards]
         yield {"model": name, "speed": theirs / ours, "saved_share": sizes[1] / sizes[0]}
 
@@ -132,19 +152,26 @@ def bits() -> Iterator[results.Record]:
             kept = estimator.summarise(x, settings, seed, 0)
             if quantised:
                 unit = kept["sketch"].abs().amax(1, keepdim=True) / 127
-                kept["sketch"] = (kept["sketch"] / unit + torch.rand_like(kept["sketch"])).floor() * unit
+                kept["sketch"] = (
+                    kept["sketch"] / unit + torch.rand_like(kept["sketch"])
+                ).floor() * unit
             factors = estimator.factorise(kept, [y], x.__getitem__, settings, seed, 0)
             errors.append(float((factors.lefts[0].T @ factors.right - y.T @ x).square().sum()))
         return statistics.mean(errors)
 
-    yield {"ratio_2_in_8_bits": variance(2, True) / variance(4, False), "rounding_alone": variance(2, True) / variance(2, False)}
+    yield {
+        "ratio_2_in_8_bits": variance(2, True) / variance(4, False),
+        "rounding_alone": variance(2, True) / variance(2, False),
+    }
 
 
 CHECKS = {check.__name__: check for check in (rows, layers, soak, apply, bits)}
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
     parser.add_argument("checks", nargs="+", choices=list(CHECKS))
     parser.add_argument("--output", type=Path)
     arguments = parser.parse_args()
@@ -153,7 +180,9 @@ def main() -> None:
         for record in CHECKS[name]():
             print(name, record, flush=True)
             if arguments.output:
-                results.append(arguments.output, {"check": name, "hardware": results.hardware(CPU), **record})
+                results.append(
+                    arguments.output, {"check": name, "hardware": results.hardware(CPU), **record}
+                )
 
 
 if __name__ == "__main__":

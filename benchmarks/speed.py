@@ -100,7 +100,7 @@ def compile_time(record: results.Record) -> float:
 
 
 def rows(records: list[results.Record]) -> list[list[str]]:
-    """Speed is Inductor's time over the variant's; memory is Inductor's bytes over the variant's."""
+    """Speed and `less by` are Inductor's figure over the variant's; the rest, the reverse."""
     table = []
     for record in records:
         peer = next(

@@ -35,7 +35,7 @@ DEFAULT_MODELS = {
 
 @dataclass(frozen=True)
 class Task:
-    """`reset(model)` gives the model its first weights, from torch's generator where they are new."""
+    """`reset(model)` restores the first weights, and draws the new ones again."""
 
     model: nn.Module
     reset: Callable[[Any], None]
@@ -53,6 +53,11 @@ class Task:
         return [
             inner for inner in self.model.modules() if type(inner).__name__.endswith("DecoderLayer")
         ]
+
+    def by_length(self, split: Batch, rows: Tensor) -> Tensor:
+        if self.score is None:
+            return rows
+        return rows[split["attention_mask"][rows].sum(1).argsort(stable=True)]
 
     def batch(self, split: Batch, rows: Tensor) -> Batch:
         """Those rows, cut to the longest of them, rounded up to a multiple of 8."""
@@ -123,7 +128,7 @@ def _glue(name: str, model_name: str, data: Path | None, examples: int | None) -
         dtype=torch.float32,
     )
     score = {"cola": _matthews, "stsb": _pearson}.get(name, _accuracy)
-    rate = 6e-5 if model.config.hidden_size < 768 else 3e-5
+    rate = 1.5e-4 if model.config.hidden_size < 768 else 3e-5
     reset = _restorer(model, lambda name: name.startswith("classifier"))
     return Task(
         model,
@@ -153,7 +158,7 @@ def _matthews(logits: Tensor, labels: Tensor) -> float:
 
 
 def _wikitext(data: Path | None, part: str) -> str:
-    """To keep runs short, the training text is WikiText-2's test split, a tenth of its train split."""
+    """To keep runs short, the training text is WikiText-2's test split."""
     if data is not None:
         return (data / "text" / "wikitext2-small" / f"{part}.txt").read_text(encoding="utf-8")
     import datasets

@@ -26,15 +26,23 @@ POLICIES = {
 def measure(task: Task, batches: list[Batch], bf16: bool, step: int) -> dict[str, Any]:
     """Geometric means over the sketched layers, at ratio 4."""
     loss_fn = functools.partial(quality.loss_of, bf16=bf16)
-    reports = {name: rmm_fx.gradient_noise(task.model, loss_fn, batches, policy) for name, policy in POLICIES.items()}
+    reports = {
+        name: rmm_fx.gradient_noise(task.model, loss_fn, batches, policy)
+        for name, policy in POLICIES.items()
+    }
     # A layer whose few non-zero rows all fit in the sketch has no variance beyond rounding.
     chosen = [index for index, layer in enumerate(reports["default"].layers) if layer.noise > 1e-3]
 
     def mean(name: str, field: str) -> float:
-        return statistics.geometric_mean(getattr(reports[name].layers[index], field) for index in chosen)
+        return statistics.geometric_mean(
+            getattr(reports[name].layers[index], field) for index in chosen
+        )
 
     means = {name: mean(name, "sketch_variance") for name in POLICIES}
-    means |= {"minibatch": mean("default", "minibatch_variance"), "between_batches": mean("default", "between_batch_variance")}
+    means |= {
+        "minibatch": mean("default", "minibatch_variance"),
+        "between_batches": mean("default", "between_batch_variance"),
+    }
     violations = sum(layer.scaled_noise > layer.bound for layer in reports["gaussian"].layers)
     print(step, means, flush=True)
     return {**means, "layers": len(chosen), "theorem_violations": violations}
@@ -44,7 +52,11 @@ def agreement(task: Task, batch: Batch, bf16: bool, passes: int = 24) -> dict[st
     """For each sketched layer, the predicted variance over that of the compiled gradients."""
     task.model.eval()
     loss_fn = functools.partial(quality.loss_of, bf16=bf16)
-    layers = [layer for layer in rmm_fx.gradient_noise(task.model, loss_fn, [batch]).layers if layer.noise > 1e-3]
+    layers = [
+        layer
+        for layer in rmm_fx.gradient_noise(task.model, loss_fn, [batch]).layers
+        if layer.noise > 1e-3
+    ]
     weights = [task.model.get_parameter(f"{layer.name}.weight") for layer in layers]
     compiled = torch.compile(task.model, backend="rmm", dynamic=False)
     sums = [torch.zeros_like(weight, dtype=torch.float64) for weight in weights]
@@ -53,8 +65,15 @@ def agreement(task: Task, batch: Batch, bf16: bool, passes: int = 24) -> dict[st
         for index, gradient in enumerate(torch.autograd.grad(loss_fn(compiled, batch), weights)):
             sums[index] += gradient
             squares[index] += float(gradient.double().square().sum())
-    observed = [(square - float(total.square().sum()) / passes) / (passes - 1) for square, total in zip(squares, sums, strict=True)]
-    return {"predicted_over_observed": [layer.sketch_variance / seen for layer, seen in zip(layers, observed, strict=True)]}
+    observed = [
+        (square - float(total.square().sum()) / passes) / (passes - 1)
+        for square, total in zip(squares, sums, strict=True)
+    ]
+    return {
+        "predicted_over_observed": [
+            layer.sketch_variance / seen for layer, seen in zip(layers, observed, strict=True)
+        ]
+    }
 
 
 def main() -> None:
@@ -79,10 +98,15 @@ def main() -> None:
         checkpoint = functools.partial(measure, task, batches, bf16)
         curve = [{"step": 0, **checkpoint(0)}]
         if arguments.points:
-            curve += quality.train(task, task.model, steps, 0, bf16, checkpoint, arguments.points)["curve"]
+            curve += quality.train(task, task.model, steps, 0, bf16, checkpoint, arguments.points)[
+                "curve"
+            ]
         record = {"curve": curve}
     hardware = results.hardware(torch.device(arguments.device))
-    results.append(arguments.output, {"task": arguments.task, "model": Path(model_name).name, "hardware": hardware, **record})
+    results.append(
+        arguments.output,
+        {"task": arguments.task, "model": Path(model_name).name, "hardware": hardware, **record},
+    )
 
 
 if __name__ == "__main__":

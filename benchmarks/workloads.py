@@ -1,4 +1,4 @@
-"""The models and batches that the speed benchmark times. Weights are random; nothing is downloaded."""
+"""The models and batches that the speed benchmark times. All weights are random."""
 
 from __future__ import annotations
 

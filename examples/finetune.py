@@ -18,11 +18,19 @@ parser.add_argument("--output", default="mrpc-model")
 arguments = parser.parse_args()
 
 tokenizer = transformers.AutoTokenizer.from_pretrained(arguments.model)
-data = datasets.load_dataset(arguments.data) if arguments.data else datasets.load_dataset("nyu-mll/glue", "mrpc")
-data = data.map(lambda rows: tokenizer(rows["sentence1"], rows["sentence2"], truncation=True), batched=True)
+data = (
+    datasets.load_dataset(arguments.data)
+    if arguments.data
+    else datasets.load_dataset("nyu-mll/glue", "mrpc")
+)
+data = data.map(
+    lambda rows: tokenizer(rows["sentence1"], rows["sentence2"], truncation=True), batched=True
+)
 
 # Without problem_type, the model sets it during its first step and so compiles twice.
-model = transformers.AutoModelForSequenceClassification.from_pretrained(arguments.model, problem_type="single_label_classification")
+model = transformers.AutoModelForSequenceClassification.from_pretrained(
+    arguments.model, problem_type="single_label_classification"
+)
 model.compile(backend="rmm", options={"policy": arguments.policy})
 
 
@@ -32,7 +40,13 @@ def accuracy(result):
 
 trainer = transformers.Trainer(
     model,
-    transformers.TrainingArguments(arguments.output, per_device_train_batch_size=32, max_steps=arguments.steps, learning_rate=6e-5, save_strategy="no"),
+    transformers.TrainingArguments(
+        arguments.output,
+        per_device_train_batch_size=32,
+        max_steps=arguments.steps,
+        learning_rate=6e-5,
+        save_strategy="no",
+    ),
     train_dataset=data["train"],
     eval_dataset=data["validation"],
     processing_class=tokenizer,

@@ -90,7 +90,9 @@ def _blocks_by_module(forward: list[Node]) -> dict[Node, str]:
 
 
 def _narrow_points(forward: list[Node], saved: Collection[Node]) -> list[Node]:
-    """With no modules to go by: about sqrt(n) saved tensors that the whole forward pass goes through."""
+    """With no modules to go by: about sqrt(n) saved tensors that the whole forward pass goes
+    through.
+    """
     spacing = math.sqrt(sum(operator_name(node) in nodes.MATMULS for node in forward))
     members = set(forward)
     readers: dict[Node, set[Node]] = {}

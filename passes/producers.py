@@ -37,7 +37,9 @@ class Rebuild:
         if self.operation == "silu":
             return functional.silu(x)
         weights = [None if weight is None else weight.float() for weight in sources[1:]]
-        normalise = functional.layer_norm if self.operation == "layernorm" else functional.rms_norm
+        normalise: Any = (
+            functional.layer_norm if self.operation == "layernorm" else functional.rms_norm
+        )
         return normalise(x.float(), x.shape[-1:], *weights, eps=self.option)
 
     def fits(self, sources: tuple[Any, ...], x: Tensor) -> bool:

@@ -23,6 +23,6 @@ def is_head(shape: tuple[int, int], vocabularies: Collection[int]) -> bool:
 
 
 def is_wide(shape: tuple[int, int]) -> bool:
-    """Whether an input is worth a stored sketch's extra noise. That of LoRA's second half is not."""
+    """Whether an input is worth a stored sketch's extra noise. That of `lora_B` is not."""
     outputs, inputs = shape
     return inputs > 64 or 4 * inputs >= outputs

@@ -116,10 +116,12 @@ def _as_linear(node: Node, module: fx.GraphModule) -> _Call | None:
         given = dict(zip(("bias", "input", "weight"), node.args, strict=True))
     else:
         return None
-    weight, bias = given["weight"], given.get("bias")
-    if not _is_parameter(weight, module, 2) or not (bias is None or _is_parameter(bias, module, 1)):
+    weight, offset = given["weight"], given.get("bias")
+    if not _is_parameter(weight, module, 2) or not (
+        offset is None or _is_parameter(offset, module, 1)
+    ):
         return None
-    return _Call(node, given["input"], weight.target, bias and bias.target, name != "linear")
+    return _Call(node, given["input"], weight.target, offset and offset.target, name != "linear")
 
 
 def _is_parameter(node: Any, module: fx.GraphModule, dims: int) -> bool:

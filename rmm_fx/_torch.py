@@ -149,7 +149,7 @@ def real_tensors(values: Sequence[Any]) -> list[Any]:
 
 
 def forget_tracer(module: fx.GraphModule) -> None:
-    """Unpickling builds the module's tracer with no arguments, which that of `torch.export` needs."""
+    """Unpickling builds a module's tracer with no arguments, and that of export needs some."""
     module.graph._tracer_cls = module._tracer_cls = None
 
 

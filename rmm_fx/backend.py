@@ -115,7 +115,9 @@ def partitioner(policy: PolicyLike = None) -> Callable[..., Graphs]:
         real = _torch.real_tensors(joint_inputs[0])
         weights = trainable_weights(real, resolved)
         graphs, result = pipeline.run(joint, joint_inputs, weights, resolved.memory_budget, options)
-        notices.check(resolved, result.report, notices.holders_of([real[index] for index in weights]))
+        notices.check(
+            resolved, result.report, notices.holders_of([real[index] for index in weights])
+        )
         return graphs
 
     return partition

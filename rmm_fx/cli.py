@@ -28,7 +28,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     if not shutil.which(compiler):
         parser.exit(
             1,
-            f"rmm-fx: Inductor needs a C++ compiler, and {compiler} was not found. Install one, or set CXX.\n",
+            f"rmm-fx: Inductor needs a C++ compiler, and {compiler} was not found. Install "
+            "one, or set CXX.\n",
         )
     try:
         run_demo(arguments.model, arguments.steps, as_policy(arguments.policy))

@@ -150,7 +150,8 @@ def run_demo(model_name: str | None, steps: int | None, policy: Policy) -> None:
     ]
 
     print(
-        f"{model_name or 'A small transformer'} on the {'GPU' if gpu else 'CPU'}: {len(batches)} steps of {rows} x {_LENGTH} tokens\n",
+        f"{model_name or 'A small transformer'} on the {'GPU' if gpu else 'CPU'}: "
+        f"{len(batches)} steps of {rows} x {_LENGTH} tokens\n",
         flush=True,
     )
     print(explain(task.model, policy=policy, **batches[0]), end="\n\n", flush=True)
@@ -165,5 +166,6 @@ def run_demo(model_name: str | None, steps: int | None, policy: Policy) -> None:
     print("\n" + format_table(("backend", "saved bytes", "step time", "final loss"), table))
     (their_bytes, their_time, _), (our_bytes, our_time, _) = runs.values()
     print(
-        f"\nrmm saves {our_bytes / their_bytes:.2f}x Inductor's bytes and runs at {their_time / our_time:.2f}x its speed."
+        f"\nrmm saves {our_bytes / their_bytes:.2f}x Inductor's bytes and runs at "
+        f"{their_time / our_time:.2f}x its speed."
     )

@@ -57,7 +57,7 @@ class Names:
                 self._holders[id(parameter)].append((module, attribute))
 
     def holders(self, parameter: Tensor) -> list[tuple[nn.Module, str]]:
-        """The modules that hold the parameter now, each with its attribute. FSDP swaps parameters."""
+        """The modules that hold the parameter now (FSDP swaps them), with the attribute."""
         return self._holders.get(id(parameter), [])
 
     def of_parameter(self, parameter: Tensor) -> list[list[str]]:
@@ -122,7 +122,9 @@ def live_names(known_to_hold: Iterable[Tensor] | None = None) -> Names:
         if all(map(names.holders, known_to_hold)):
             return names
     # Not isinstance: that reads `__class__`, which lazy proxies answer by loading things.
-    _last_walk.update((id(item), item) for item in gc.get_objects() if issubclass(type(item), nn.Module))
+    _last_walk.update(
+        (id(item), item) for item in gc.get_objects() if issubclass(type(item), nn.Module)
+    )
     return Names(_last_walk.values())
 
 

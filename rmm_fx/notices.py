@@ -45,7 +45,9 @@ _watched: weakref.WeakSet[Watch] = weakref.WeakSet()
 class Watch:
     """Runs a compiled graph, and notes its calls until the first backward pass has been checked."""
 
-    def __init__(self, compiled: Callable[..., Any], policy: Policy, report: Report, weights: Iterable[int]) -> None:
+    def __init__(
+        self, compiled: Callable[..., Any], policy: Policy, report: Report, weights: Iterable[int]
+    ) -> None:
         self.compiled, self.policy, self.report = compiled, policy, report
         self.weights = list(weights)
         # Weak, because Dynamo keeps a compiled graph for longer than the user may keep the model.
@@ -58,7 +60,7 @@ class Watch:
             parameters = [inputs[index] for index in self.weights]
             if (key := tuple(map(id, parameters))) not in self.calls:
                 self.calls[key] = [(weakref.ref(m), name) for m, name in holders_of(parameters)]
-            for step in {getattr(output, "grad_fn", None) for output in outputs} - {None}:
+            for step in filter(None, {getattr(output, "grad_fn", None) for output in outputs}):
                 step.register_prehook(lambda _: _torch.after_backward(self._check))
         return outputs
 
@@ -115,7 +117,10 @@ def _overruled(policy: Policy, report: Report) -> str | None:
     if not layers or (policy.sketch == AUTO and not policy.layers):
         return None
     reasons = "; ".join(dict.fromkeys(str(layer.reason) for layer in layers))
-    return f"some layers stay exact whatever the policy says: {some([layer.name for layer in layers])} ({reasons})"
+    return (
+        "some layers stay exact whatever the policy says: "
+        f"{some([layer.name for layer in layers])} ({reasons})"
+    )
 
 
 def warn(message: str) -> None:
@@ -160,12 +165,14 @@ def unused_rules(policy: Policy, names: Names, modules: Iterable[nn.Module]) -> 
             continue
         if any(matches(pattern, layer) for layer in layers):
             messages.append(
-                f"the layers rule {pattern!r} has no effect: earlier rules take every layer that it matches"
+                f"the layers rule {pattern!r} has no effect: earlier rules take every layer "
+                "that it matches"
             )
         else:
             nearest = _nearest(pattern, [layer[0] for layer in layers])
             messages.append(
-                f"the layers rule {pattern!r} matches no trainable linear layer: the nearest names are {', '.join(nearest) or 'none'}"
+                f"the layers rule {pattern!r} matches no trainable linear layer: the nearest "
+                f"names are {', '.join(nearest) or 'none'}"
             )
     return messages
 

@@ -26,11 +26,18 @@ from rmm_fx.report import LayerReport, Reason, Recomputed, Report
 
 def trainable_weights(inputs: Sequence[Any], policy: Policy) -> dict[int, Weight]:
     """The policy, resolved for each trainable parameter among a graph's real inputs."""
-    trainable = {index: value for index, value in enumerate(inputs) if isinstance(value, nn.Parameter) and value.requires_grad}
+    trainable = {
+        index: value
+        for index, value in enumerate(inputs)
+        if isinstance(value, nn.Parameter) and value.requires_grad
+    }
     several_ranks = distributed.is_available() and distributed.is_initialized()
     names = live_names() if policy.layers or several_ranks else Names(())
     # Tensor-parallel ranks share a batch, and nothing averages the gradients of an unsplit layer.
-    parallel = several_ranks and (any(map(_splits, inputs)) or any(map(_is_tensor_parallel, names.models_of(trainable.values()))))
+    parallel = several_ranks and (
+        any(map(_splits, inputs))
+        or any(map(_is_tensor_parallel, names.models_of(trainable.values())))
+    )
     return {
         index: Weight(names.owners(value, policy), replicated=parallel and not _splits(value))
         for index, value in trainable.items()
@@ -54,7 +61,7 @@ def _is_tensor_parallel(module: nn.Module, under_fsdp: bool = False) -> bool:
 
 @dataclass(frozen=True)
 class Partitioner:
-    """The pass for one graph. torch hashes its state and its `uuid()` into the compile cache's key."""
+    """The pass for one graph. torch hashes its state and `uuid()` into the cache key."""
 
     weights: Mapping[int, Weight]
     memory_budget: float | None

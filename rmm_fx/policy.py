@@ -196,7 +196,8 @@ def _budget(key: str, value: Any) -> float | None:
 def _rules(key: str, value: Any) -> FrozenMap:
     if value is not None and not isinstance(value, Mapping):
         raise ValueError(
-            f'{key} must map name patterns to settings, as in {{"*.q_proj": {{"ratio": 2}}}}, not {value!r}'
+            f'{key} must map name patterns to settings, as in {{"*.q_proj": {{"ratio": 2}}}}, '
+            f"not {value!r}"
         )
     return FrozenMap((pattern, _rule(pattern, rule)) for pattern, rule in (value or {}).items())
 

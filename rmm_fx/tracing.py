@@ -24,7 +24,8 @@ def apply(
     resolved = as_policy(policy)
     if resolved.memory_budget is not None:
         raise ValueError(
-            'apply cannot meet a memory_budget, which needs the joint graph; use torch.compile(model, backend="rmm")'
+            "apply cannot meet a memory_budget, which needs the joint graph; use "
+            'torch.compile(model, backend="rmm")'
         )
     if isinstance(graph_module, torch.export.ExportedProgram):
         graph_module = graph_module.module()
@@ -41,7 +42,8 @@ def apply(
         return graph_module
     if earlier:
         raise ValueError(
-            "this module was already rewritten with another policy; apply the new one to the original"
+            "this module was already rewritten with another policy; apply the new one to the "
+            "original"
         )
 
     names = Names(graph_module.modules())
@@ -51,6 +53,7 @@ def apply(
         notices.warn(notices.nothing_sketched(report))
     elif skipped := [layer.name for layer in report.layers if layer.reason is Reason.NOT_FOUND]:
         notices.warn(
-            f"some layers stay exact: {notices.some(skipped)}. They have hooks, a computed weight, or sit inside a module that the tracer did not enter"
+            f"some layers stay exact: {notices.some(skipped)}. They have hooks, a computed "
+            "weight, or sit inside a module that the tracer did not enter"
         )
     return result

@@ -8,8 +8,8 @@ IMPORT = """
 import os, sys, torch
 
 def state():
-    configs = [sys.modules[name].get_config_copy() for name in
-               ("torch._dynamo.config", "torch._inductor.config", "torch._functorch.config") if loaded]
+    names = ["_dynamo", "_inductor", "_functorch"] if loaded else []
+    configs = [getattr(torch, name).config.get_config_copy() for name in names]
     return repr([configs, dict(os.environ), torch.get_rng_state().tolist()])
 
 loaded = False
@@ -40,7 +40,8 @@ for options in json.loads(sys.argv[1]):
     backend = "inductor" if options is None else "rmm"
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        torch.compile(model, backend=backend, options=options and {**options, "center": False})(x).sum().backward()
+        options = options and {**options, "center": False}
+        torch.compile(model, backend=backend, options=options)(x).sum().backward()
     # With X = I, the gradient has a column that is not zero for each row that was drawn.
     rows = int(model[0].weight.grad.any(0).sum())
     told = sum("rmm-fx" in str(item.message) for item in caught)

@@ -58,7 +58,10 @@ def test_trainer_trains_evaluates_and_saves(tmp_path, checkpointing):
 
     trainer.save_model()
     if checkpointing:
-        load = "import sys, transformers as t; print(t.AutoModel.from_pretrained(sys.argv[1]).norm.weight.sum().item(), 'rmm_fx' in sys.modules)"
+        load = (
+            "import sys, transformers; model = transformers.AutoModel.from_pretrained(sys.argv[1]);"
+            "print(model.norm.weight.sum().item(), 'rmm_fx' in sys.modules)"
+        )
         total, imported = python("-c", load, tmp_path).split()
         assert (float(total), imported) == (
             pytest.approx(model.model.norm.weight.sum().item()),

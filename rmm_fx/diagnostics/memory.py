@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 
 def saved_tensors(model: nn.Module, forward: Callable[[], Any]) -> list[Tensor]:
-    """What `forward()` saves for backward, once for each storage, without the model's own tensors."""
+    """What `forward()` saves for backward, once for each storage, bar the model's tensors."""
     own = {_address(tensor) for tensor in itertools.chain(model.parameters(), model.buffers())}
     saved: dict[int, Tensor] = {}
 

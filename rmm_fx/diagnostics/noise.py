@@ -113,7 +113,8 @@ def tally(
     """For each layer, in forward order, the variance of each of its group's `candidates`."""
     if isinstance(batches, Mapping | Tensor):
         raise ValueError(
-            "batches must be a list of batches, or another iterable of them; for one batch, pass [batch]"
+            "batches must be a list of batches, or another iterable of them; for one batch, "
+            "pass [batch]"
         )
     tallies: dict[str, Tally] = defaultdict(Tally)
     current: dict[str, _Batch] = defaultdict(_Batch)

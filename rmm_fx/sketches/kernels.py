@@ -17,8 +17,15 @@ DRAW_WARPS = 16
 
 @triton.jit
 def _tile_moments(
-    y, squares, sums, rows, width: tl.constexpr, ROWS: tl.constexpr, COLUMNS: tl.constexpr, tile
-):  # type: ignore[no-untyped-def]
+    y: tl.tensor,
+    squares: tl.tensor,
+    sums: tl.tensor,
+    rows: tl.tensor,
+    width: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    tile: tl.tensor,
+) -> None:
     row = tile.to(tl.int64) * ROWS + tl.arange(0, ROWS)
     total = tl.zeros([ROWS], tl.float32)
     for start in range(0, width, COLUMNS):
@@ -32,18 +39,18 @@ def _tile_moments(
 
 @triton.jit
 def _moments(
-    y0,
-    y1,
-    y2,
-    squares,
-    sums,
-    rows,
+    y0: tl.tensor,
+    y1: tl.tensor,
+    y2: tl.tensor,
+    squares: tl.tensor,
+    sums: tl.tensor,
+    rows: tl.tensor,
     D0: tl.constexpr,
     D1: tl.constexpr,
     D2: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
-):  # type: ignore[no-untyped-def]
+) -> None:
     # Last rows first: they were written last, so they are the ones still in the cache.
     tile = tl.num_programs(0) - 1 - tl.program_id(0)
     sums += tile.to(tl.int64) * (D0 + D1 + D2)
@@ -71,14 +78,16 @@ def moments(output_grads: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 @triton.jit
-def _mix(word):  # type: ignore[no-untyped-def]
+def _mix(word: tl.tensor) -> tl.tensor:
     word = ((word ^ (word >> 16)) * 0x21F0AAAD) & 0xFFFFFFFF
     word = ((word ^ (word >> 15)) * 0x735A2D97) & 0xFFFFFFFF
     return word ^ (word >> 15)
 
 
 @triton.jit
-def _sum(values, count, BLOCK: tl.constexpr, SQUARED: tl.constexpr):  # type: ignore[no-untyped-def]
+def _sum(
+    values: tl.tensor, count: tl.tensor, BLOCK: tl.constexpr, SQUARED: tl.constexpr
+) -> tl.tensor:
     total = tl.zeros([BLOCK], tl.float32)
     for start in range(0, count, BLOCK):
         at = start + tl.arange(0, BLOCK)
@@ -89,24 +98,24 @@ def _sum(values, count, BLOCK: tl.constexpr, SQUARED: tl.constexpr):  # type: ig
 
 @triton.jit
 def _draw(
-    x_squares,
-    centre,
-    y_squares,
-    seed,
-    scores,
-    drawn,
-    weights,
-    rows,
-    k,
-    slots,
-    stream,
+    x_squares: tl.tensor,
+    centre: tl.tensor,
+    y_squares: tl.tensor,
+    seed: tl.tensor,
+    scores: tl.tensor,
+    drawn: tl.tensor,
+    weights: tl.tensor,
+    rows: tl.tensor,
+    k: tl.tensor,
+    slots: tl.tensor,
+    stream: tl.tensor,
     WIDTH: tl.constexpr,
     LAYERS: tl.constexpr,
     CENTRE_SHARE: tl.constexpr,
     HEADROOM: tl.constexpr,
     NEWTON_STEPS: tl.constexpr,
     BLOCK: tl.constexpr,
-):  # type: ignore[no-untyped-def]
+) -> None:
     lane = tl.arange(0, BLOCK)
     floor = 0.0
     if WIDTH > 0:

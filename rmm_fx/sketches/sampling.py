@@ -1,4 +1,4 @@
-"""Importance sampling of rows, as plain tensor code. `kernels` holds the same two steps in Triton."""
+"""Importance sampling of rows, as plain tensor code. `kernels` has the same in Triton."""
 
 from __future__ import annotations
 
