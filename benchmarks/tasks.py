@@ -128,7 +128,7 @@ def _glue(name: str, model_name: str, data: Path | None, examples: int | None) -
         dtype=torch.float32,
     )
     score = {"cola": _matthews, "stsb": _pearson}.get(name, _accuracy)
-    rate = 1.5e-4 if model.config.hidden_size < 768 else 3e-5
+    rate = 1e-4 if model.config.hidden_size < 768 else 3e-5
     reset = _restorer(model, lambda name: name.startswith("classifier"))
     return Task(
         model,

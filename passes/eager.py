@@ -105,7 +105,7 @@ class _Linears(torch.autograd.Function):
         weight_grads: list[Tensor | None] = [None] * count
         sums: dict[int, Tensor] = {}
         trained = [index for index in range(count) if wanted[index]]
-        with torch.autocast(seed.device.type, enabled=False):
+        with torch.autocast(seed.device.type, enabled=False), torch.no_grad():
             if settings.ratio == 1:
                 x = take_rows(slice(None))
                 for index in trained:
@@ -119,6 +119,14 @@ class _Linears(torch.autograd.Function):
                     sums.update(zip(sharers, factors.column_sums or (), strict=False))
                     for index, left in zip(sharers, factors.lefts, strict=True):
                         weight_grads[index] = left.T @ factors.right
+        if torch.is_grad_enabled():
+            # Under create_graph, the other gradients can be differentiated again; these cannot.
+            sums.clear()
+            weight_grads = [
+                g if g is None else _FirstOrder.apply(g, w)
+                for g, w in zip(weight_grads, weights, strict=True)
+            ]
+        with torch.autocast(seed.device.type, enabled=False):
             input_grad = output_grads[0] @ weights[0] if wants_input else None
             for y, weight in zip(output_grads[1:], weights[1:], strict=True):
                 input_grad = None if input_grad is None else input_grad.addmm_(y, weight)
@@ -131,3 +139,16 @@ class _Linears(torch.autograd.Function):
             for index, y in enumerate(output_grads)
         ]
         return (*[None] * 5, input_grad, *weight_grads, *bias_grads, *[None] * (source_count + 1))
+
+
+class _FirstOrder(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, gradient: Tensor, weight: Tensor) -> Tensor:
+        return gradient.clone()
+
+    @staticmethod
+    def backward(ctx: Any, *_: Tensor) -> None:
+        raise RuntimeError(
+            "rmm-fx cannot differentiate a weight gradient, because the layer's input was not "
+            'saved. Give the layers that need it sketch="exact"'
+        )

@@ -21,6 +21,7 @@ class Joint:
     order: dict[Node, int]
     # Parameters and buffers, which cost nothing to save.
     static: frozenset[Node]
+    parameters: frozenset[Node]
     # Nodes that can run only in backward.
     backward: frozenset[Node]
     # Nodes that the forward outputs need.
@@ -44,18 +45,22 @@ def analyse(
     module: fx.GraphModule,
     forward_outputs: int,
     trainable: Collection[int],
+    frozen: Collection[int],
     static: Collection[int],
 ) -> Joint:
-    """`trainable` counts the compiled function's inputs; `static` counts the graph's own."""
+    """`static` counts the graph's own inputs; the other positions, the compiled function's."""
     graph = module.graph
     primals = [node for node in graph.find_nodes(op="placeholder") if not _is_tangent(node)]
     weights: dict[Node, frozenset[int]] = {}
+    parameters = set()
     for position, (node, index) in enumerate(
         zip(primals, _torch.input_indices(primals), strict=True)
     ):
+        if index in trainable or index in frozen:
+            parameters.add(node)
         if index is not None and index in trainable:
             weights[node] = frozenset([index])
-        elif position in static or not nodes.is_tensor(node):
+        elif node in parameters or position in static or not nodes.is_tensor(node):
             weights[node] = frozenset()
     fixed = frozenset(weights)
 
@@ -76,7 +81,14 @@ def analyse(
     forward |= nodes.upstream_of(forward, graph)
     order = {node: position for position, node in enumerate(graph.nodes)}
     return Joint(
-        module, forward_outputs, order, fixed, frozenset(backward), frozenset(forward), weights
+        module,
+        forward_outputs,
+        order,
+        fixed,
+        frozenset(parameters),
+        frozenset(backward),
+        frozenset(forward),
+        weights,
     )
 
 

@@ -88,11 +88,11 @@ class Ledger:
 
         def obtain(node: Node, depth: int) -> Recipe | None:
             if self.holds(node):
-                return Recipe(reads=frozenset([node]))
-            if node.op == "placeholder" and any(map(_torch.mutates, node.users)):
-                return None
-            if node in self.joint.static or node.op == "get_attr":
-                return Recipe()
+                return Recipe(reads=frozenset([node]) - self.joint.static)
+            if node.op != "call_function":
+                # A buffer or a batch that Inductor would not save may change before backward.
+                stable = node in self.joint.parameters or node.op == "get_attr"
+                return Recipe() if stable and not any(map(_torch.mutates, node.users)) else None
             again = compute(node, depth)
             if nodes.is_view(node) or not nodes.is_tensor(node):
                 return again

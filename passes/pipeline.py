@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -16,7 +15,7 @@ from rmm_fx.passes.find import Layer, find_layers
 from rmm_fx.passes.joint import Joint, analyse
 from rmm_fx.passes.ledger import Ledger
 from rmm_fx.passes.normalise import normalise
-from rmm_fx.passes.plan import Group, Input, Plan, Weight, plan
+from rmm_fx.passes.plan import Group, Input, Parameters, Plan, plan
 from rmm_fx.passes.recompute import recompute
 from rmm_fx.passes.rewrite import rewrite
 from rmm_fx.report import LayerReport, Reason, Report
@@ -42,33 +41,35 @@ class Survey:
 
 
 def survey(
-    module: fx.GraphModule, inputs: Any, weights: Mapping[int, Weight], options: dict[str, Any]
+    module: fx.GraphModule, inputs: Any, parameters: Parameters, options: dict[str, Any]
 ) -> Survey:
     """Plan without rewriting. `options` are the keyword arguments that a partitioner gets."""
     normalise(module)
-    joint = _analyse(module, weights, options)
+    joint = _analyse(module, parameters, options)
     inductor = steer.partition_copy(joint, inputs, _for_partitioner(options))
     baseline = steer.saved_by(inductor[1], joint) | steer.dropout_seeds(joint)
     boundaries = block_boundaries(joint, baseline)
     exact = unchained(Ledger.of(joint, baseline), boundaries)
-    return Survey(joint, inductor, boundaries, plan(joint, find_layers(joint), weights, exact))
+    return Survey(
+        joint, inductor, boundaries, plan(joint, find_layers(joint), parameters.trainable, exact)
+    )
 
 
 def run(
     module: fx.GraphModule,
     inputs: Any,
-    weights: Mapping[int, Weight],
+    parameters: Parameters,
     memory_budget: float | None,
     options: dict[str, Any],
 ) -> tuple[Graphs, GraphReport]:
-    found = survey(module, inputs, weights, options)
+    found = survey(module, inputs, parameters, options)
     groups = found.plan.groups
     graphs, recomputed = found.inductor, []
     before = after = steer.activation_bytes(graphs[1], found.joint)
     if memory_budget is not None or any(g.reason is None or g.bytes_freed for g in groups):
         summaries = rewrite(found.joint, found.plan)
         module.graph.eliminate_dead_code()
-        joint = _analyse(module, weights, options)
+        joint = _analyse(module, parameters, options)
         ledger = Ledger.of(joint, found.plan.saved | summaries)
         most_bytes = None if memory_budget is None else memory_budget * before
         recomputed = recompute(
@@ -84,11 +85,11 @@ def run(
     return graphs, GraphReport(report, tuple(layer.weight for _, layer in layers))
 
 
-def _analyse(
-    module: fx.GraphModule, weights: Mapping[int, Weight], options: dict[str, Any]
-) -> Joint:
+def _analyse(module: fx.GraphModule, parameters: Parameters, options: dict[str, Any]) -> Joint:
     static = set(options.get("static_lifetime_input_indices") or ())
-    return analyse(module, options["num_fwd_outputs"], weights, static)
+    return analyse(
+        module, options["num_fwd_outputs"], parameters.trainable, parameters.frozen, static
+    )
 
 
 def _for_partitioner(options: dict[str, Any]) -> dict[str, Any]:
@@ -97,7 +98,9 @@ def _for_partitioner(options: dict[str, Any]) -> dict[str, Any]:
 
 def _describe(group: Group, layer: Layer) -> LayerReport:
     settings, rows = group.settings, _torch.hint(layer.activation.rows)
-    untouched = group.reason is not None and group.input is not Input.REBUILT
+    untouched = (
+        group.reason is not None and not group.bytes_freed and group.input is not Input.REBUILT
+    )
     still_saved = settings.sketch == IMPORTANCE and group.input is Input.KEPT
     return LayerReport(
         name=layer.path,

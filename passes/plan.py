@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+import torch
 from torch.fx import Node
 
 from rmm_fx import _torch
@@ -28,6 +29,14 @@ class Weight:
 
     owners: tuple[Owner, ...]
     replicated: bool = False
+
+
+@dataclass(frozen=True)
+class Parameters:
+    """Which inputs of the compiled function are parameters, by position."""
+
+    trainable: Mapping[int, Weight]
+    frozen: tuple[int, ...] = ()
 
 
 class Input(enum.Enum):
@@ -145,19 +154,19 @@ def _place(
         return [_resolved(group, IMPORTANCE, Input.HELD) for group in groups]
 
     sampled = all(group.settings.sketch in (AUTO, IMPORTANCE) for group in groups)
-    if sampled and stand_ins is None and (freed := _rebuild(stored, groups, ledger)):
-        return _crediting(freed, [_resolved(group, IMPORTANCE, Input.REBUILT) for group in groups])
+    if sampled and stand_ins is None and (rebuilt := _rebuilt(stored, groups, ledger)):
+        return rebuilt
 
     sketches = [_resolved(group, COUNTSKETCH, Input.REPLACED) for group in groups]
-    freed = size - sum(map(nodes.nbytes, stand_ins or ())) - sum(map(_sketch_bytes, sketches))
+    freed = size - sum(map(nodes.nbytes, stand_ins or ())) - sum(map(_summary_bytes, sketches))
     if freed > 0 and all(map(_worth_replacing, groups)):
         ledger.saved.discard(stored)
         ledger.saved.update(stand_ins or ())
         ledger.recomputed.difference_update(stand_ins or ())
         return _crediting(freed, sketches)
 
-    if not sampled and stand_ins is None and (freed := _rebuild(stored, groups, ledger)):
-        return _crediting(freed, [_resolved(group, IMPORTANCE, Input.REBUILT) for group in groups])
+    if not sampled and stand_ins is None and (rebuilt := _rebuilt(stored, groups, ledger)):
+        return rebuilt
     ledger.saved.add(stored)
     return [_resolved(group, IMPORTANCE, Input.KEPT) for group in groups]
 
@@ -172,13 +181,13 @@ def _require(node: Node, ledger: Ledger, before: Ledger) -> None:
             waiting += () if node in before.saved else node.all_input_nodes
 
 
-def _rebuild(stored: Node, groups: list[Group], ledger: Ledger) -> int:
-    """Enter a cheap way to compute `stored` again, and return the bytes it frees; 0 if none."""
+def _rebuilt(stored: Node, groups: list[Group], ledger: Ledger) -> list[Group] | None:
+    """Enter a cheap way to compute `stored` again, if there is one, and return the groups on it."""
     machine = cost.machine_for(nodes.value(stored))
     size = nodes.nbytes(stored)
     exact = all(group.reason is Reason.NO_GAIN for group in groups)
     if exact and size < 2 * machine.launch * machine.bandwidth:
-        return 0
+        return None
 
     recipe = ledger.recipe(stored, cost.is_light)
     # Attention written out as matmuls ends in a small product of two activations.
@@ -190,9 +199,16 @@ def _rebuild(stored: Node, groups: list[Group], ledger: Ledger) -> int:
         if deeper and deeper.heavy_time <= sum(group.time_saved for group in groups):
             recipe = deeper
     if recipe is None or 2 * recipe.extra_bytes > size:
-        return 0
+        return None
     ledger.follow(recipe)
-    return size - recipe.extra_bytes
+    groups = [_resolved(group, IMPORTANCE, Input.REBUILT) for group in groups]
+    freed = size - recipe.extra_bytes
+    summaries = sum(
+        _summary_bytes(group) for group in groups if group.settings.sketch == IMPORTANCE
+    )
+    if summaries < freed:
+        return _crediting(freed - summaries, groups)
+    return _crediting(freed, [dataclasses.replace(group, input=Input.HELD) for group in groups])
 
 
 def _is_attention_product(node: Node, ledger: Ledger) -> bool:
@@ -229,13 +245,21 @@ def _worth_replacing(group: Group) -> bool:
     )
 
 
-def _sketch_bytes(group: Group) -> int:
+def _summary_bytes(group: Group) -> int:
+    """About what `estimator.summarise` keeps. Where the row count varies, for a large batch."""
     activation, settings = group.layers[0].activation, group.settings
-    size, rows = nodes.nbytes(activation.node), activation.rows
-    exact_part = (settings.center + settings.rank) * activation.width * 4
-    if not isinstance(rows, int):
-        return int(size / settings.ratio + size * settings.rank / activation.width)
-    return (size * settings.rows_kept(rows)) // rows + exact_part + rows * settings.rank * 4
+    if group.reason:
+        return 0
+    size, rows = nodes.nbytes(activation.node), _torch.hint(activation.rows)
+    fixed = isinstance(activation.rows, int)
+    share = settings.rows_kept(rows) / rows if fixed else 1 / settings.ratio
+    # The key, the centre and the directions; then each row's coordinates, and its norm or scale.
+    whole = 8 + 4 * (settings.center + settings.rank) * activation.width * group.layers[0].experts
+    small = whole * fixed + 4 * rows * settings.rank
+    if settings.sketch == IMPORTANCE:
+        return small + 4 * rows
+    scaled = nodes.value(activation.node).dtype == torch.float16
+    return small + round(share * (size + 4 * rows * scaled))
 
 
 def _resolved(group: Group, automatic: str, where: Input) -> Group:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +46,8 @@ class Rebuild:
     def fits(self, sources: tuple[Any, ...], x: Tensor) -> bool:
         """Whether autograd keeps the sources, and each has `x`'s rows or is the same in all."""
         tensors = [source for source in sources if source is not None]
+        if not all(isinstance(source, Tensor) for source in tensors):
+            return False
         whole = [s for s in tensors if s.dim() > 1]
         shaped = all(s.numel() == x.numel() and s.shape[-1] == x.shape[-1] for s in whole)
         return (
@@ -92,15 +95,14 @@ def changes_in_place(node: Node, module: fx.GraphModule) -> bool:
     )
 
 
-def origin_of(node: Node, module: fx.GraphModule) -> Origin:
+def origin_of(node: Node, module: fx.GraphModule, unchanged: Callable[[Node], bool]) -> Origin:
+    """`unchanged(node)` tells that nothing was changed in place since that node ran."""
     reordered = False
     while True:
         name = call_name(node, module)
         if name in _KEEP_OUTPUT:
             return Origin(held=True)
-        if changes_in_place(node, module) or any(
-            changes_in_place(user, module) for user in node.users
-        ):
+        if changes_in_place(node, module) or not unchanged(node):
             return Origin()
         if name not in _RELAYOUTS:
             return Origin() if reordered else _rebuildable(node, name, module)

@@ -18,7 +18,7 @@ from torch import Tensor, fx, nn
 from torch.fx import Node
 
 from rmm_fx import _torch
-from rmm_fx.names import Names, linear_weights, nearest_caller
+from rmm_fx.names import Names, matrix_parameters, nearest_caller
 from rmm_fx.passes import nodes, rules
 from rmm_fx.passes.eager import SketchedLinears
 from rmm_fx.passes.exported import replace_export_checks
@@ -74,20 +74,20 @@ def rewrite_traced(
         if reason is None:
             groups[call.input, epochs[call.node], settings].append(call)
 
-    found = {id(_attribute(result, call.weight)) for call in calls}
+    found = {id(_attribute(result, call.weight)) for call in calls} | set(map(id, tables))
     layers += [
         LayerReport(
             names.of_layer(inner, attribute)[0],
             (weight.shape[-2], weight.shape[-1]),
             reason=Reason.NOT_FOUND,
         )
-        for inner, attribute, weight in linear_weights(module.modules())
-        if weight.requires_grad and id(weight) not in found and hasattr(inner, "in_features")
+        for inner, attribute, weight in matrix_parameters(module.modules())
+        if weight.requires_grad and id(weight) not in found
     ]
 
     # Replacing one group changes the input nodes of later ones, so decide everything first.
     replacements = [
-        _module_for(result, group, policy, settings, stream)
+        _module_for(result, group, policy, settings, stream, epochs)
         for stream, ((_, _, settings), group) in enumerate(groups.items())
     ]
     renamed: dict[Node, Node] = {}
@@ -116,12 +116,22 @@ def _as_linear(node: Node, module: fx.GraphModule) -> _Call | None:
         given = dict(zip(("bias", "input", "weight"), node.args, strict=True))
     else:
         return None
-    weight, offset = given["weight"], given.get("bias")
+    weight, offset, transposed = given["weight"], given.get("bias"), name != "linear"
+    if isinstance(weight, Node) and _is_transpose(weight, module):
+        weight, transposed = weight.args[0], not transposed
     if not _is_parameter(weight, module, 2) or not (
         offset is None or _is_parameter(offset, module, 1)
     ):
         return None
-    return _Call(node, given["input"], weight.target, offset and offset.target, name != "linear")
+    return _Call(node, given["input"], weight.target, offset and offset.target, transposed)
+
+
+def _is_transpose(node: Node, module: fx.GraphModule) -> bool:
+    if node.target is getattr:
+        return node.args[1] in ("T", "mT")
+    name = call_name(node, module)
+    swaps = name == "transpose" and node.args[1:] in ((0, 1), (1, 0), (-1, -2), (-2, -1))
+    return swaps or name in ("t", "numpyt", "mt")
 
 
 def _is_parameter(node: Any, module: fx.GraphModule, dims: int) -> bool:
@@ -167,9 +177,14 @@ def _mutation_epochs(module: fx.GraphModule) -> dict[Node, int]:
 
 
 def _module_for(
-    module: fx.GraphModule, group: list[_Call], policy: Policy, settings: Settings, stream: int
+    module: fx.GraphModule,
+    group: list[_Call],
+    policy: Policy,
+    settings: Settings,
+    stream: int,
+    epochs: dict[Node, int],
 ) -> tuple[SketchedLinears, list[Node]]:
-    origin = origin_of(group[0].input, module)
+    origin = origin_of(group[0].input, module, lambda node: epochs[node] == epochs[group[0].node])
     sketch = settings.sketch
     if settings.ratio == 1:
         sketch = IMPORTANCE

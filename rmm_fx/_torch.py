@@ -253,10 +253,12 @@ def tracing_through_checkpoints() -> contextlib.AbstractContextManager[Any]:
 
 
 def on_torch_compile(
-    backend: Callable[..., Any], prepare: Callable[[dict[str, Any]], dict[str, Any]]
+    backend: Callable[..., Any],
+    prepare: Callable[[dict[str, Any]], dict[str, Any]],
+    new_context: Callable[[], Callable[[], contextlib.AbstractContextManager[Any]]],
 ) -> None:
     """When `torch.compile` is given `backend`, pass its keyword arguments through `prepare`, and
-    have each call of the result run under `tracing_through_checkpoints`.
+    call `new_context` for the context that each call of the result is to run in.
 
     Dynamo asks a backend for a `backend_ctx_ctor`, but the wrappers that `torch.compile` puts
     around a backend do not forward it. This adds the attribute, for `backend` alone.
@@ -267,7 +269,7 @@ def on_torch_compile(
         if getattr(inner, "compiler_fn", None) is not backend:
             raise AttributeError("backend_ctx_ctor")
         inner.kwargs = prepare(inner.kwargs)
-        return tracing_through_checkpoints
+        return new_context()
 
     wrapper = need("_dynamo.repro.after_dynamo", "WrapBackendDebug")
     wrapper.backend_ctx_ctor = functools.cached_property(backend_ctx_ctor)

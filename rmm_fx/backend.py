@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor, fx
 
-from rmm_fx import _torch, notices
+from rmm_fx import _torch, watch
 from rmm_fx._torch import Graphs
 from rmm_fx.names import Owner, live_names
 from rmm_fx.options import COMPILERS, Options, parse_options
-from rmm_fx.partition import Partitioner, trainable_weights
+from rmm_fx.partition import Partitioner, parameters_among
 from rmm_fx.passes import pipeline
 from rmm_fx.policy import Policy, PolicyLike, as_policy
 
@@ -31,22 +31,28 @@ def compile_graph(
     parsed = parse_options(mode, options)
     partitioner = partitioner_for(graph, example_inputs, parsed)
     compiled = compile_with(partitioner, graph, example_inputs, parsed)
-    report = partitioner.report()
-    # With no parameter to train, as in a frozen teacher or a loss, there is nothing to tell.
-    if report is None or not partitioner.weights:
-        return compiled
-    return notices.Watch(compiled, parsed.policy, report.report, partitioner.weights)
+    weights = list(partitioner.parameters.trainable)
+    # A frozen teacher or a loss function has nothing to sketch, and that is no news. Weights that
+    # are plain tensors are another matter.
+    plain_weights = not partitioner.parameters.frozen and any(
+        isinstance(value, Tensor) and value.is_leaf and value.requires_grad and value.dim() == 2
+        for value in example_inputs
+    )
+    of_interest = weights or plain_weights or parsed.policy.memory_budget is not None
+    return watch.WatchedGraph(
+        compiled, parsed.policy, partitioner.report() if of_interest else None, weights
+    )
 
 
 def partitioner_for(graph: fx.GraphModule, inputs: Sequence[Any], options: Options) -> Partitioner:
     """Resolve the policy for a Dynamo graph, and make sure that it serves only layers alike."""
     real = _torch.real_tensors(inputs)
     policy = options.policy
-    weights = trainable_weights(real, policy) if torch.is_grad_enabled() else {}
+    parameters = parameters_among(real if torch.is_grad_enabled() else (), policy)
     if policy.layers:
         resolver = _Resolver(policy)
         placeholders = graph.graph.find_nodes(op="placeholder")
-        for index, weight in weights.items():
+        for index, weight in parameters.trainable.items():
             if real[index].dim() > 1:
                 check = resolver.same_as(weight.owners)
                 _torch.guard_input(
@@ -65,7 +71,7 @@ def partitioner_for(graph: fx.GraphModule, inputs: Sequence[Any], options: Optio
         torch.backends.cuda.matmul.fp32_precision,
     )
     return Partitioner(
-        weights, policy.memory_budget, hashlib.sha256(repr(context).encode()).hexdigest()
+        parameters, policy.memory_budget, hashlib.sha256(repr(context).encode()).hexdigest()
     )
 
 
@@ -113,11 +119,11 @@ def partitioner(policy: PolicyLike = None) -> Callable[..., Graphs]:
 
     def partition(joint: fx.GraphModule, joint_inputs: Any, **options: Any) -> Graphs:
         real = _torch.real_tensors(joint_inputs[0])
-        weights = trainable_weights(real, resolved)
-        graphs, result = pipeline.run(joint, joint_inputs, weights, resolved.memory_budget, options)
-        notices.check(
-            resolved, result.report, notices.holders_of([real[index] for index in weights])
+        parameters = parameters_among(real, resolved)
+        graphs, result = pipeline.run(
+            joint, joint_inputs, parameters, resolved.memory_budget, options
         )
+        watch.check_now(resolved, result, real, list(parameters.trainable))
         return graphs
 
     return partition

@@ -7,6 +7,7 @@ from typing import Any
 from rmm_fx import _torch
 from rmm_fx.backend import compile_graph as backend
 from rmm_fx.options import parse_options
+from rmm_fx.watch import WatchedCalls
 
 
 def _settle_options(keywords: dict[str, Any]) -> dict[str, Any]:
@@ -23,4 +24,4 @@ def _settle_options(keywords: dict[str, Any]) -> dict[str, Any]:
 
 
 backend.reset = _torch.reset_cuda_graphs  # type: ignore[attr-defined]
-_torch.on_torch_compile(backend, _settle_options)
+_torch.on_torch_compile(backend, _settle_options, WatchedCalls)

@@ -1,8 +1,4 @@
-"""Tell the user, once, when something they asked for did not happen.
-
-One graph cannot know: a rule may match in the next graph, and a graph with no linear layer is no
-fault. So the checks wait for the end of the first backward pass, when all graphs have run.
-"""
+"""Tell the user, once, when something they asked for did not happen."""
 
 from __future__ import annotations
 
@@ -10,20 +6,22 @@ import difflib
 import warnings
 import weakref
 from collections import Counter
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
 from rmm_fx import _torch
-from rmm_fx.names import Names, linear_weights, live_names, matrix_parameters
+from rmm_fx.names import Holder, Names, linear_weights, live_names, matrix_parameters
 from rmm_fx.policy import Policy, matches
 from rmm_fx.report import Reason, Report, RMMWarning
-from rmm_fx.sketches.table import AUTO
+from rmm_fx.sketches.table import AUTO, EXACT
 
-# A module, and the attribute under which it holds a weight.
-Holder = tuple[nn.Module, str]
+NOTHING_COMPILED = (
+    "no layer is sketched: Dynamo gave the backend no graph. It skips the code of torch.nn's own "
+    "classes under model.compile(), so for those use model = torch.compile(model, ...). Otherwise, "
+    "run with TORCH_LOGS=graph_breaks to see why"
+)
 
 # The reasons for which a layer stays exact whatever the policy says.
 _OVERRULING = (Reason.DATA_DEPENDENT, Reason.REPLICATED, Reason.GROUPED)
@@ -34,68 +32,38 @@ class _History:
     """What has happened to one model so far."""
 
     active: bool = False
-    compiled: set[tuple[int, str]] = field(default_factory=set)
+    reached: set[str] = field(default_factory=set)
+    found: set[str] = field(default_factory=set)
     told: set[str] = field(default_factory=set)
 
 
-_histories: weakref.WeakKeyDictionary[nn.Module, _History] = weakref.WeakKeyDictionary()
-_watched: weakref.WeakSet[Watch] = weakref.WeakSet()
+_histories: weakref.WeakKeyDictionary[nn.Module | Policy, _History] = weakref.WeakKeyDictionary()
 
 
-class Watch:
-    """Runs a compiled graph, and notes its calls until the first backward pass has been checked."""
+def check(
+    policy: Policy, report: Report, reached: Sequence[Holder], found: Sequence[Holder]
+) -> None:
+    """Warn of whatever is wrong with a pass over a model.
 
-    def __init__(
-        self, compiled: Callable[..., Any], policy: Policy, report: Report, weights: Iterable[int]
-    ) -> None:
-        self.compiled, self.policy, self.report = compiled, policy, report
-        self.weights = list(weights)
-        # Weak, because Dynamo keeps a compiled graph for longer than the user may keep the model.
-        self.calls: dict[tuple[int, ...], list[tuple[weakref.ref[nn.Module], str]]] = {}
-        _watched.add(self)
-
-    def __call__(self, *inputs: Any) -> Any:
-        outputs = self.compiled(*inputs)
-        if self in _watched:
-            parameters = [inputs[index] for index in self.weights]
-            if (key := tuple(map(id, parameters))) not in self.calls:
-                self.calls[key] = [(weakref.ref(m), name) for m, name in holders_of(parameters)]
-            for step in filter(None, {getattr(output, "grad_fn", None) for output in outputs}):
-                step.register_prehook(lambda _: _torch.after_backward(self._check))
-        return outputs
-
-    def _check(self) -> None:
-        if self not in _watched:
-            return
-        watches = [watch for watch in _watched if watch.policy == self.policy and watch.calls]
-        _watched.difference_update(watches)
-        calls = [(watch.report, call) for watch in watches for call in watch.calls.values()]
-        holders = [(m, name) for _, call in calls for ref, name in call if (m := ref()) is not None]
-        check(self.policy, Report.combine([report for report, _ in calls]), holders)
-
-
-def holders_of(parameters: Sequence[Tensor]) -> list[Holder]:
-    names = live_names(parameters)
-    return [holder for parameter in parameters for holder in names.holders(parameter)]
-
-
-def check(policy: Policy, report: Report, holders: Sequence[Holder]) -> None:
-    """Warn of whatever is wrong with a pass over the model that these layers belong to."""
+    `reached` holds the parameters that the graphs read, and `found` those of their linear layers.
+    """
     names = live_names()
-    modules = [module for module, _ in holders]
+    modules = [module for module, _ in reached]
     models = names.outermost(modules)
-    history = _histories.setdefault(models[0], _History()) if models else _History()
-    history.compiled.update((id(module), attribute) for module, attribute in holders)
+    history = _histories.setdefault(models[0] if models else policy, _History())
+    history.reached.update(names.of_layer(*holder)[0] for holder in reached)
+    history.found.update(names.of_layer(*holder)[0] for holder in found)
     history.active |= is_active(report)
 
     compiled = filter(_torch.is_compiled, names.around(modules))
     missed = [
-        names.of_layer(module, attribute)[0]
+        name
         for module, attribute, weight in linear_weights(_within(compiled))
-        if weight.grad is not None and (id(module), attribute) not in history.compiled
+        if weight.grad is not None
+        and (name := names.of_layer(module, attribute)[0]) not in history.reached
     ]
     messages = [
-        *unused_rules(policy, names, _within(models)),
+        *_unused_rules(policy, names, _within(models), history.reached - history.found),
         _overruled(policy, report),
         report.missed_budget,
         None if history.active or asks_for_nothing(policy) else nothing_sketched(report),
@@ -132,7 +100,8 @@ def is_active(report: Report) -> bool:
 
 
 def asks_for_nothing(policy: Policy) -> bool:
-    return all(policy.settings(rule).ratio == 1 for rule in (None, *policy.layers))
+    every = map(policy.settings, (None, *policy.layers))
+    return all(settings.ratio == 1 or settings.sketch == EXACT for settings in every)
 
 
 def nothing_sketched(report: Report) -> str:
@@ -151,29 +120,30 @@ def _never_compiled(layers: Sequence[str]) -> str | None:
     )
 
 
-def unused_rules(policy: Policy, names: Names, modules: Iterable[nn.Module]) -> list[str]:
+def _unused_rules(
+    policy: Policy, names: Names, modules: Iterable[nn.Module], not_linear: Collection[str]
+) -> list[str]:
     """A message for each rule that decides no trainable layer among the modules."""
-    layers = [
-        names.of_layer(module, attribute)
-        for module, attribute, weight in matrix_parameters(modules if policy.layers else ())
-        if weight.requires_grad
-    ]
-    used = {policy.rule_for(layer) for layer in layers}
+    layers, used = [], set()
+    for module, attribute, weight in matrix_parameters(modules if policy.layers else ()):
+        known_as, rule = (
+            names.of_layer(module, attribute),
+            names.rule_for(policy, module, attribute),
+        )
+        # What the pass did not take for a linear layer is exact, and so obeys a rule that says so.
+        if weight.requires_grad and (
+            known_as[0] not in not_linear or policy.settings(rule).sketch == EXACT
+        ):
+            layers.append(known_as)
+            used.add(rule)
     messages = []
-    for pattern in policy.layers:
-        if pattern in used:
-            continue
+    for pattern in [pattern for pattern in policy.layers if pattern not in used]:
         if any(matches(pattern, layer) for layer in layers):
-            messages.append(
-                f"the layers rule {pattern!r} has no effect: earlier rules take every layer "
-                "that it matches"
-            )
+            problem = "has no effect: earlier rules take every layer that it matches"
         else:
-            nearest = _nearest(pattern, [layer[0] for layer in layers])
-            messages.append(
-                f"the layers rule {pattern!r} matches no trainable linear layer: the nearest "
-                f"names are {', '.join(nearest) or 'none'}"
-            )
+            nearest = ", ".join(_nearest(pattern, [layer[0] for layer in layers])) or "none"
+            problem = f"matches no trainable linear layer: the nearest names are {nearest}"
+        messages.append(f"the layers rule {pattern!r} {problem}")
     return messages
 
 
@@ -195,7 +165,9 @@ def some(names: Sequence[str]) -> str:
     return ", ".join(names[:3]) + (f" and {len(names) - 3} more" if len(names) > 3 else "")
 
 
-def check_rules(policy: Policy, model: nn.Module, names: Names) -> None:
+def check_rules(
+    policy: Policy, model: nn.Module, names: Names, not_linear: Collection[str] = ()
+) -> None:
     """Warn of each rule that decides no layer of the model."""
-    for message in unused_rules(policy, names, model.modules()):
+    for message in _unused_rules(policy, names, model.modules(), not_linear):
         warn(message)

@@ -7,7 +7,7 @@ import functools
 import hashlib
 import json
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -19,13 +19,13 @@ from rmm_fx._torch import Graphs
 from rmm_fx.names import Names, live_names
 from rmm_fx.passes import pipeline
 from rmm_fx.passes.pipeline import GraphReport
-from rmm_fx.passes.plan import Weight
+from rmm_fx.passes.plan import Parameters, Weight
 from rmm_fx.policy import Policy
 from rmm_fx.report import LayerReport, Reason, Recomputed, Report
 
 
-def trainable_weights(inputs: Sequence[Any], policy: Policy) -> dict[int, Weight]:
-    """The policy, resolved for each trainable parameter among a graph's real inputs."""
+def parameters_among(inputs: Sequence[Any], policy: Policy) -> Parameters:
+    """The parameters among a graph's real inputs, with the policy resolved for each."""
     trainable = {
         index: value
         for index, value in enumerate(inputs)
@@ -38,10 +38,16 @@ def trainable_weights(inputs: Sequence[Any], policy: Policy) -> dict[int, Weight
         any(map(_splits, inputs))
         or any(map(_is_tensor_parallel, names.models_of(trainable.values())))
     )
-    return {
+    weights = {
         index: Weight(names.owners(value, policy), replicated=parallel and not _splits(value))
         for index, value in trainable.items()
     }
+    frozen = [
+        at
+        for at, value in enumerate(inputs)
+        if isinstance(value, nn.Parameter) and at not in weights
+    ]
+    return Parameters(weights, tuple(frozen))
 
 
 def _splits(weight: Tensor) -> int:
@@ -63,13 +69,13 @@ def _is_tensor_parallel(module: nn.Module, under_fsdp: bool = False) -> bool:
 class Partitioner:
     """The pass for one graph. torch hashes its state and `uuid()` into the cache key."""
 
-    weights: Mapping[int, Weight]
+    parameters: Parameters
     memory_budget: float | None
     # Tells this graph from others, so that its report can be found again after a cache hit.
     graph_key: str
 
     def __call__(self, joint: fx.GraphModule, inputs: Any, **options: Any) -> Graphs:
-        graphs, report = pipeline.run(joint, inputs, self.weights, self.memory_budget, options)
+        graphs, report = pipeline.run(joint, inputs, self.parameters, self.memory_budget, options)
         path = self._report_path()
         path.parent.mkdir(parents=True, exist_ok=True)
         # Ranks that share a cache write the same file at the same time.

@@ -75,11 +75,6 @@ class Policy:
     def __hash__(self) -> int:
         return hash(self._identity())
 
-    def rule_for(self, names: Iterable[str]) -> str | None:
-        """The first pattern that matches a layer under any of its names."""
-        names = list(names)
-        return next((pattern for pattern in self.layers if matches(pattern, names)), None)
-
     def settings(self, rule: str | None = None) -> Settings:
         """The settings of a layer that `rule` matched, or that none did."""
         defaults = {key: getattr(self, key) for key in LAYER_KEYS}

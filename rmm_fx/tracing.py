@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import torch
-from torch import fx
+from torch import fx, nn
 
 from rmm_fx import notices
 from rmm_fx.names import Names
@@ -48,12 +48,14 @@ def apply(
 
     names = Names(graph_module.modules())
     result, report = rewrite_traced(graph_module, resolved, names)
-    notices.check_rules(resolved, graph_module, names)
+    skipped = [layer.name for layer in report.layers if layer.reason is Reason.NOT_FOUND]
+    notices.check_rules(resolved, graph_module, names, skipped)
+    linear = {name for name, inner in graph_module.named_modules() if isinstance(inner, nn.Linear)}
     if not notices.is_active(report) and not notices.asks_for_nothing(resolved):
         notices.warn(notices.nothing_sketched(report))
-    elif skipped := [layer.name for layer in report.layers if layer.reason is Reason.NOT_FOUND]:
+    elif skipped := [name for name in skipped if name in linear]:
         notices.warn(
-            f"some layers stay exact: {notices.some(skipped)}. They have hooks, a computed "
+            f"some layers stay exact: {notices.some(skipped)}. They have hooks or a computed "
             "weight, or sit inside a module that the tracer did not enter"
         )
     return result

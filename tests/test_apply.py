@@ -163,3 +163,43 @@ def test_the_user_is_told_what_was_left_out():
         rmm_fx.apply(model)
     with pytest.raises(ValueError, match="memory_budget"):
         rmm_fx.apply(fx.symbolic_trace(model), Policy(memory_budget=0.5))
+
+
+class Overwriting(Mixed):
+    def forward(self, x):
+        h = functional.gelu(self.a(x))
+        h[:50] = 0
+        return self.c(h)
+
+
+class Scaling(Mixed):
+    def forward(self, x):
+        return self.a(x).sin() @ self.w.T + self.c(self.d(x) * x.size(-1) ** -0.5)
+
+
+@pytest.mark.filterwarnings("ignore:.*some layers stay exact")
+@pytest.mark.parametrize(
+    ("kind", "trace", "expected"),
+    [
+        (Overwriting, exported, {"a.weight", "c.weight"}),
+        (Scaling, symbolic, {"a.weight", "c.weight", "d.weight", "w"}),
+        (Scaling, exported, {"a.weight", "c.weight", "d.weight", "w"}),
+    ],
+)
+def test_writes_through_views_traced_scalars_and_transposed_weights(kind, trace, expected):
+    model, x = kind().to(DEVICE), randn(100, 16)
+    rewritten = rmm_fx.apply(trace(model, x), Policy("importance", min_rows=8))
+    assert_sketches(model, rewritten, x, expected)
+
+
+def test_input_gradients_can_be_differentiated_and_weight_gradients_refuse():
+    model, x = mlp(), randn(128, 16, requires_grad=True)
+    rewritten = rmm_fx.apply(fx.symbolic_trace(model), Policy(ratio=1))
+
+    def second_order(run, of):
+        (gradient,) = torch.autograd.grad(run(x).square().sum(), of, create_graph=True)
+        return torch.autograd.grad(gradient.square().sum(), model[1].weight)[0]
+
+    assert close(second_order(rewritten, x), second_order(model, x))
+    with pytest.raises(RuntimeError, match="cannot differentiate a weight gradient"):
+        second_order(rewritten, model[1].weight)

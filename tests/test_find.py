@@ -166,3 +166,19 @@ def test_an_input_changed_in_place_is_not_rebuilt_from_its_new_value():
 
     model.function = lambda m, x: function(m, x.detach()) + x
     assert_sketches(model, restoring(rmm(model)), randn(96, 16), LAYER, reference=restoring(model))
+
+
+def test_a_buffer_may_change_between_forward_and_backward():
+    model, x = Custom(lambda m, x: m.layer(x.sin() + m.mask[0])), randn(96, 16)
+    compiled = rmm(model)
+
+    def changing(run):
+        def call(x):
+            model.mask.fill_(1)
+            output = run(x)
+            model.mask.add_(5)
+            return output
+
+        return call
+
+    assert_sketches(model, changing(compiled), x, LAYER, reference=changing(model))

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from rmm_fx import Policy
 from rmm_fx.options import parse_options
+from rmm_fx.policy import matches
 from rmm_fx.sketches.table import sketch_names
 from tests.helpers import ROOT
 
@@ -59,13 +60,28 @@ def test_is_immutable():
         policy.layers["a"]["ratio"] = 3
 
 
-def test_the_first_matching_rule_wins_so_order_counts():
+def test_the_order_of_rules_counts():
     rules = {"*.q": {"ratio": 2}, "layers.0": {"ratio": 3}}
     policy, swapped = Policy(layers=rules), Policy(layers=dict(reversed(rules.items())))
     assert policy != swapped
-    assert policy.settings(policy.rule_for(["layers.0.q"])).ratio == 2
-    assert swapped.settings(swapped.rule_for(["layers.0.q"])).ratio == 3
-    assert swapped.rule_for(["layers.01.k"]) is None
+    assert list(policy.layers) == ["*.q", "layers.0"]
+
+
+@pytest.mark.parametrize(
+    ("pattern", "expected"),
+    [
+        ("*.q", True),
+        ("layers.1", True),
+        ("*.layers.1.*", True),
+        ("layers.1.q.*", False),
+        ("layers.", False),
+        ("q", False),
+        ("*.Q", False),
+    ],
+)
+def test_a_pattern_matches_a_layer_or_a_module_around_it(pattern, expected):
+    assert matches(pattern, ["layers.1.q"]) == expected
+    assert not matches("layers.1", ["layers.10.q"])
 
 
 @pytest.mark.parametrize(

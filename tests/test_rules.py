@@ -71,7 +71,7 @@ def with_functorch(model, options):
 )
 def test_a_rule_for_one_block_is_obeyed(route, index):
     model = Stack(11)
-    policy = Policy(min_rows=8, layers={f"*.layers.{index}.*": {"sketch": "exact"}})
+    policy = Policy(min_rows=8, layers={f"layers.{index}.*": {"sketch": "exact"}})
     run = route(model, {"policy": policy, "compiler": "aot_eager"})
     counters.clear()
     for _ in range(2):
@@ -151,7 +151,10 @@ def test_explain_reports_a_rule_that_matches_nothing():
 
 @pytest.mark.parametrize(
     ("options", "cause"),
-    [({"min_rows": 500}, "min_rows"), ({"sketch": "exact"}, "policy says exact")],
+    [
+        ({"min_rows": 500}, "min_rows"),
+        ({"layers": {"*": {"sketch": "exact"}}}, "policy says exact"),
+    ],
 )
 def test_a_run_that_sketches_nothing_says_why_once(options, cause):
     model = mlp()
@@ -180,3 +183,45 @@ def test_layers_that_never_reach_the_backend_are_reported_once():
     assert "layers.0" not in message
     reasons = [layer.reason for layer in rmm_fx.explain(model, randn(128, 16)).layers]
     assert reasons == [None, None, Reason.NOT_REACHED, Reason.NOT_REACHED]
+
+
+def test_a_model_that_dynamo_skips_whole_says_so():
+    model = mlp()
+    model.compile(backend="rmm")
+    (message,) = warnings_over_steps(model, model)
+    assert "use model = torch.compile(model" in message
+
+
+def test_weights_that_are_not_parameters_are_reported():
+    weight = randn(16, 16, requires_grad=True)
+    (message,) = warnings_over_steps(nn.Identity(), rmm(lambda x: x @ weight))
+    assert "nn.Parameter" in message
+
+
+def test_a_rule_for_a_matrix_that_is_no_layer_is_reported():
+    model = Stack(1, lambda block, x: block(x + block.table.sum(0)))
+    model.layers[0].table = nn.Parameter(randn(4, 16))
+    (message,) = warnings_over_steps(model, rmm(model, layers={"*.table": {"ratio": 2}}))
+    assert "'*.table' matches no" in message
+
+
+def test_a_second_model_that_reuses_a_graph_is_judged_by_itself():
+    for _ in range(2):
+        model = Stack(1)
+        (message,) = warnings_over_steps(model, rmm(model, layers={"typo": {}}))
+        assert "'typo' matches no" in message
+
+
+@pytest.mark.parametrize("outer_namesake", [False, True])
+def test_a_name_within_a_block_counts_only_if_the_model_has_no_such_name(outer_namesake):
+    model = Stack(1)
+    if outer_namesake:
+        model.up = nn.Linear(16, 16)
+    block_by_block(model, {"layers": {"up": {"sketch": "exact"}}, "compiler": "aot_eager"})
+    noisy = noisy_names(model, model, randn(128, 16), reference=eagerly(model))
+    assert ("layers.0.up.weight" in noisy) == outer_namesake
+
+
+def test_asking_for_exact_gradients_is_no_cause_for_a_warning():
+    model = mlp()
+    assert not warnings_over_steps(model, rmm(model, sketch="exact"))

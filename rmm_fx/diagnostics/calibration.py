@@ -58,7 +58,11 @@ def calibrate(
         rules[glob.escape(name) or "*"] = rule
     # A rule covers the layers inside its module too, so theirs must come first.
     ordered = sorted(
-        rules, key=lambda pattern: -sum(prefix in rules for prefix in _prefixes(pattern))
+        rules,
+        key=lambda pattern: (
+            pattern == "*",
+            -sum(prefix in rules for prefix in _prefixes(pattern)),
+        ),
     )
     return Policy(ratio=1, layers={pattern: rules[pattern] for pattern in ordered})
 

@@ -19,9 +19,9 @@ from rmm_fx._torch import Graphs
 from rmm_fx.diagnostics.untouched import untouched
 from rmm_fx.names import Names
 from rmm_fx.options import Options
-from rmm_fx.partition import trainable_weights
+from rmm_fx.partition import parameters_among
 from rmm_fx.passes import pipeline
-from rmm_fx.passes.plan import Group, Weight
+from rmm_fx.passes.plan import Group, Parameters
 from rmm_fx.passes.rewrite import as_rows, weight_gradient
 from rmm_fx.policy import Policy
 from rmm_fx.sketches import estimator
@@ -76,14 +76,16 @@ def observe(
 
     def probing_backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         real = _torch.real_tensors(inputs)
-        weights = trainable_weights(real, policy)
+        parameters = parameters_among(real, policy)
         # A probe knows its layers' names, so no other block may reuse this graph.
         placeholders = graph.graph.find_nodes(op="placeholder")
-        for index in weights:
+        for index in parameters.trainable:
             _torch.guard_input(
                 placeholders[index], partial(operator.is_, real[index]), "rmm-fx: probed"
             )
-        return backend.compile_with(_Prober(weights, real, names, on_group), graph, inputs, options)
+        return backend.compile_with(
+            _Prober(parameters, real, names, on_group), graph, inputs, options
+        )
 
     def loss_of(batch: Any) -> Tensor:
         return loss_fn(model, batch)
@@ -109,13 +111,13 @@ def observe(
 class _Prober:
     """A partitioner that returns Inductor's graphs, with a probe after each weight gradient."""
 
-    weights: dict[int, Weight]
+    parameters: Parameters
     inputs: Sequence[Any]
     names: Names
     on_group: Callable[[Observation], None]
 
     def __call__(self, joint: fx.GraphModule, inputs: Any, **options: Any) -> Graphs:
-        survey = pipeline.survey(joint, inputs, self.weights, options)
+        survey = pipeline.survey(joint, inputs, self.parameters, options)
         forward, backward = survey.inductor
         by_name = {node.name: node for node in backward.graph.nodes}
         for group in survey.plan.groups:
