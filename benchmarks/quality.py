@@ -2,7 +2,7 @@
 
 Each finished run is added to the output file at once, and a run that is already there is skipped:
 start the same command again to resume. Besides the variants of `benchmarks.speed` there is
-`calibrated`, which trains with the policy that `rmm_fx.calibrate` finds.
+`calibrated=N`, which trains with the policy that `rmm_fx.calibrate` finds after N exact steps.
 """
 
 from __future__ import annotations
@@ -27,7 +27,6 @@ from benchmarks.tasks import Batch, Task
 from rmm_fx.diagnostics.memory import saved_bytes
 
 _EVALUATIONS = 8
-_CALIBRATION_WARM_UP = 100
 
 
 def run_model(model: Callable[..., Any], batch: Batch, bf16: bool) -> Any:
@@ -103,12 +102,12 @@ def train(
         if step in stops:
             curve.append({"step": step, **checkpoint(step)})
     # The median leaves out the steps that compile.
-    return {"step_seconds": statistics.median(times), "curve": curve}
+    return {"step_seconds": statistics.median(times or [0]), "curve": curve}
 
 
-def calibrated_policy(task: Task, steps: list[Tensor], bf16: bool) -> rmm_fx.Policy:
-    """A model at its initialisation says little, so it first trains briefly and exactly."""
-    train(task, task.model, steps[:_CALIBRATION_WARM_UP], 0, bf16, lambda _: {}, 1)
+def calibrated_policy(task: Task, steps: list[Tensor], bf16: bool, after: int) -> rmm_fx.Policy:
+    """What `calibrate` finds after that many exact steps."""
+    train(task, task.model, steps[:after], 0, bf16, lambda _: {}, 1)
     batches = [task.batch(task.train, rows) for rows in steps[-2:]]
     return rmm_fx.calibrate(task.model, lambda model, batch: loss_of(model, batch, bf16), batches)
 
@@ -157,8 +156,8 @@ def _run_task(name: str, arguments: argparse.Namespace) -> None:
             print(*key.values(), flush=True)
             if model is None:
                 torch.compiler.reset()
-                if variant == "calibrated":
-                    policy = calibrated_policy(task, steps, bf16)
+                if variant.startswith("calibrated="):
+                    policy = calibrated_policy(task, steps, bf16, int(variant.partition("=")[2]))
                     model = variants.prepare(task.model, "rmm", task.blocks, policy=policy)
                 else:
                     model = variants.prepare(task.model, variant, task.blocks)

@@ -127,6 +127,8 @@ def _glue(name: str, model_name: str, data: Path | None, examples: int | None) -
         problem_type="regression" if name == "stsb" else "single_label_classification",
         dtype=torch.float32,
     )
+    # Half of a small encoder, and most of the time of its optimizer step; no linear layer.
+    model.get_input_embeddings().requires_grad_(False)
     score = {"cola": _matthews, "stsb": _pearson}.get(name, _accuracy)
     rate = 1e-4 if model.config.hidden_size < 768 else 3e-5
     reset = _restorer(model, lambda name: name.startswith("classifier"))

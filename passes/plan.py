@@ -19,8 +19,10 @@ from rmm_fx.passes.find import Layer
 from rmm_fx.passes.joint import Joint
 from rmm_fx.passes.ledger import Ledger
 from rmm_fx.report import Reason
-from rmm_fx.sketches.estimator import MOST_SHARERS, Settings
+from rmm_fx.sketches.estimator import MOST_SHARERS, Settings, uses_triton
 from rmm_fx.sketches.table import AUTO, COUNTSKETCH, EXACT, IMPORTANCE
+
+_LARGE_BATCH = 16384
 
 
 @dataclass(frozen=True)
@@ -231,9 +233,13 @@ def pays(group: Group) -> bool:
     y_bytes = sum(nodes.nbytes(layer.output_grad.node) for layer in group.layers)
     summed_anyway = all(layer.bias_gradients for layer in group.layers)
     moved = y_bytes * (not summed_anyway) + 2 * (x_bytes + y_bytes) / group.settings.ratio
-    # Where the row count varies, this batch says nothing of the next: compare the cost per row.
-    launches = 6 if isinstance(first.activation.rows, int) else 0
-    return x.device.type == "cpu" or group.time_saved > cost.machine_for(x).moving(moved, launches)
+    # Where the row count varies, this batch says little of the next: allow for a large one.
+    rows = first.activation.rows
+    growth = 1 if isinstance(rows, int) else max(1, _LARGE_BATCH / _torch.hint(rows))
+    launches = 6 if uses_triton() else 20
+    return x.device.type == "cpu" or group.time_saved > cost.machine_for(x).moving(
+        moved, launches / growth
+    )
 
 
 def _worth_replacing(group: Group) -> bool:

@@ -229,11 +229,6 @@ def torch_memory_budget() -> float:
     return float(need("_functorch.config", "activation_memory_budget"))
 
 
-@functools.cache
-def has_triton() -> bool:
-    return bool(need("utils._triton", "has_triton")())
-
-
 # Dynamo
 
 

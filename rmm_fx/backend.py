@@ -17,6 +17,7 @@ from rmm_fx.options import COMPILERS, Options, parse_options
 from rmm_fx.partition import Partitioner, parameters_among
 from rmm_fx.passes import pipeline
 from rmm_fx.policy import Policy, PolicyLike, as_policy
+from rmm_fx.sketches.estimator import uses_triton
 
 
 def compile_graph(
@@ -69,6 +70,7 @@ def partitioner_for(graph: fx.GraphModule, inputs: Sequence[Any], options: Optio
             torch.__version__,
         ),
         torch.backends.cuda.matmul.fp32_precision,
+        uses_triton(),
     )
     return Partitioner(
         parameters, policy.memory_budget, hashlib.sha256(repr(context).encode()).hexdigest()

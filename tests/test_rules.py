@@ -185,11 +185,14 @@ def test_layers_that_never_reach_the_backend_are_reported_once():
     assert reasons == [None, None, Reason.NOT_REACHED, Reason.NOT_REACHED]
 
 
-def test_a_model_that_dynamo_skips_whole_says_so():
+def test_a_torch_nn_class_compiled_in_place_is_sketched_or_says_why_not():
+    """Older versions of Dynamo skip such a model whole."""
     model = mlp()
-    model.compile(backend="rmm")
-    (message,) = warnings_over_steps(model, model)
-    assert "use model = torch.compile(model" in message
+    model.compile(backend="rmm", options={"compiler": "aot_eager"})
+    messages = warnings_over_steps(model, model)
+    noisy = noisy_names(model, model, randn(128, 16), reference=model.forward)
+    assert len(messages) == (0 if noisy else 1)
+    assert all("use model = torch.compile(model" in message for message in messages)
 
 
 def test_weights_that_are_not_parameters_are_reported():

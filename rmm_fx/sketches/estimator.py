@@ -11,15 +11,15 @@ The joint pass traces these functions; the FX pass and the diagnostics call them
 from __future__ import annotations
 
 import math
+import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
-from types import ModuleType
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from rmm_fx import _torch
 from rmm_fx.sketches import basis, sampling, table
 from rmm_fx.sketches.projections import CountSketch, widen
 
@@ -118,11 +118,11 @@ def _sampled(
     x_squares, dtype = kept["squares"], output_grads[0].dtype
     k = settings.rows_kept(x_squares.shape[0])
     spare = settings.center + (kept["directions"].shape[0] if settings.rank else 0)
-    steps = _sampling_steps(output_grads[0])
-    y_squares, all_sums = steps.moments(list(output_grads))
+    moments, draw = _sampling_steps(output_grads[0])
+    y_squares, all_sums = moments(list(output_grads))
     sums = list(all_sums.split([y.shape[1] for y in output_grads]))
     floor = None if settings.rank else kept.get("centre")
-    drawn, weights = steps.draw(x_squares, floor, y_squares, k, spare, seed, stream)
+    drawn, weights = draw(x_squares, floor, y_squares, k, spare, seed, stream)
 
     right = widen(take_rows(drawn))
     if settings.center:
@@ -220,9 +220,16 @@ def _project(x: Tensor, settings: Settings, key: Tensor) -> Tensor:
     return CountSketch().project(x, k, key, stripes)
 
 
-def _sampling_steps(y: Tensor) -> ModuleType:
-    if y.is_cuda and y.dtype != torch.float64 and _torch.has_triton():
+def uses_triton() -> bool:
+    """The kernels have passed only Triton's interpreter and compiler, so they are opt-in."""
+    return os.environ.get("RMM_FX_TRITON") == "1"
+
+
+def _sampling_steps(y: Tensor) -> tuple[Callable[..., Any], Callable[..., Any]]:
+    if y.device.type == "cpu":
+        return sampling.opaque_moments, sampling.opaque_draw
+    if y.is_cuda and y.dtype != torch.float64 and uses_triton():
         from rmm_fx.sketches import kernels
 
-        return kernels
-    return sampling
+        return kernels.moments, kernels.draw
+    return sampling.moments, sampling.draw

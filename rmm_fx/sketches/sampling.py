@@ -15,7 +15,6 @@ HEADROOM = 1 - 1e-4
 CENTRE_SHARE = 0.25
 
 
-@torch.library.custom_op("rmm_fx::moments", mutates_args=())
 def moments(output_grads: list[Tensor]) -> tuple[Tensor, Tensor]:
     """Squared row norms, one row for each of the gradients; and their column sums, side by side."""
     wide = widen(output_grads[0][:0]).dtype
@@ -23,14 +22,6 @@ def moments(output_grads: list[Tensor]) -> tuple[Tensor, Tensor]:
     return torch.stack(norms).square(), torch.cat([y.sum(0, dtype=wide) for y in output_grads])
 
 
-@moments.register_fake
-def _(output_grads: list[Tensor]) -> tuple[Tensor, Tensor]:
-    like = widen(output_grads[0].new_empty(0))
-    width = sum(y.shape[1] for y in output_grads)
-    return like.new_empty(len(output_grads), output_grads[0].shape[0]), like.new_empty(width)
-
-
-@torch.library.custom_op("rmm_fx::draw", mutates_args=())
 def draw(
     x_squares: Tensor,
     centre: Tensor | None,
@@ -74,7 +65,13 @@ def draw(
     return drawn, (torch.where(used, WORD / spans[drawn], 0) + poison).to(x_squares.dtype)
 
 
-@draw.register_fake
+# On the CPU each step runs as one operator: fusing them gains nothing, and takes long to compile.
+opaque_moments = torch.library.custom_op("rmm_fx::moments", moments, mutates_args=())
+opaque_moments.register_fake(moments)
+opaque_draw = torch.library.custom_op("rmm_fx::draw", draw, mutates_args=())
+
+
+@opaque_draw.register_fake
 def _(
     x_squares: Tensor,
     centre: Tensor | None,
