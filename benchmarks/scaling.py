@@ -4,7 +4,6 @@ rows      each sketch's time and peak memory at 64,000 rows, over those at 6,400
 layers    the pass's time for 40 layers, over that for 4
 soak      2,000 steps with varying lengths: compiles and memory after warm-up
 apply     `rmm_fx.apply` against eager, at 2,048 tokens
-bits      a stored sketch's variance with twice the rows in 8 bits, over that in 16 bits
 """
 
 from __future__ import annotations
@@ -29,7 +28,7 @@ from benchmarks import architectures, results, workloads
 from rmm_fx import _torch, demo
 from rmm_fx.diagnostics.memory import peak_bytes, saved_bytes
 from rmm_fx.passes import pipeline
-from rmm_fx.sketches import estimator, table
+from rmm_fx.sketches import table
 
 CPU = torch.device("cpu")
 
@@ -142,30 +141,7 @@ def apply() -> Iterator[results.Record]:
         yield {"model": name, "speed": theirs / ours, "saved_share": sizes[1] / sizes[0]}
 
 
-def bits() -> Iterator[results.Record]:
-    """On the input of a ReLU MLP's second layer, with one scale for each row of the sketch."""
-    x, y = (torch.randn(4096, 256) @ torch.randn(256, 1024)).relu(), torch.randn(4096, 256)
-
-    def variance(ratio: float, quantised: bool) -> float:
-        settings, errors = estimator.Settings(table.COUNTSKETCH, ratio), []
-        for seed in torch.arange(8):
-            kept = estimator.summarise(x, settings, seed, 0)
-            if quantised:
-                unit = kept["sketch"].abs().amax(1, keepdim=True) / 127
-                kept["sketch"] = (
-                    kept["sketch"] / unit + torch.rand_like(kept["sketch"])
-                ).floor() * unit
-            factors = estimator.factorise(kept, [y], x.__getitem__, settings, seed, 0)
-            errors.append(float((factors.lefts[0].T @ factors.right - y.T @ x).square().sum()))
-        return statistics.mean(errors)
-
-    yield {
-        "ratio_2_in_8_bits": variance(2, True) / variance(4, False),
-        "rounding_alone": variance(2, True) / variance(2, False),
-    }
-
-
-CHECKS = {check.__name__: check for check in (rows, layers, soak, apply, bits)}
+CHECKS = {check.__name__: check for check in (rows, layers, soak, apply)}
 
 
 def main() -> None:

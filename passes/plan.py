@@ -19,8 +19,8 @@ from rmm_fx.passes.find import Layer
 from rmm_fx.passes.joint import Joint
 from rmm_fx.passes.ledger import Ledger
 from rmm_fx.report import Reason
-from rmm_fx.sketches.estimator import MOST_SHARERS, Settings, uses_triton
-from rmm_fx.sketches.table import AUTO, COUNTSKETCH, EXACT, IMPORTANCE
+from rmm_fx.sketches.estimator import MOST_SHARERS, Compact, Settings, uses_triton
+from rmm_fx.sketches.table import AUTO, EXACT, IMPORTANCE
 
 _LARGE_BATCH = 16384
 
@@ -64,7 +64,7 @@ class Group:
     def time_saved(self) -> float:
         machine = cost.machine_for(nodes.value(self.layers[0].gradient))
         flops = sum(layer.flops for layer in self.layers)
-        return 0 if self.reason else flops * (1 - 1 / self.settings.ratio) / machine.flops
+        return 0 if self.reason else flops * (1 - 1 / self.settings.thinning) / machine.flops
 
 
 @dataclass(frozen=True)
@@ -153,13 +153,13 @@ def _place(
     stand_ins = ledger.smaller_stand_ins(stored, gradients) if stored in ledger.saved else None
     if stored not in before.saved or (ledger.holds(stored) and stand_ins is None):
         _require(stored, ledger, before)
-        return [_resolved(group, IMPORTANCE, Input.HELD) for group in groups]
+        return [_resolved(group, Input.HELD) for group in groups]
 
     sampled = all(group.settings.sketch in (AUTO, IMPORTANCE) for group in groups)
     if sampled and stand_ins is None and (rebuilt := _rebuilt(stored, groups, ledger)):
         return rebuilt
 
-    sketches = [_resolved(group, COUNTSKETCH, Input.REPLACED) for group in groups]
+    sketches = [_resolved(group, Input.REPLACED) for group in groups]
     freed = size - sum(map(nodes.nbytes, stand_ins or ())) - sum(map(_summary_bytes, sketches))
     if freed > 0 and all(map(_worth_replacing, groups)):
         ledger.saved.discard(stored)
@@ -170,7 +170,7 @@ def _place(
     if not sampled and stand_ins is None and (rebuilt := _rebuilt(stored, groups, ledger)):
         return rebuilt
     ledger.saved.add(stored)
-    return [_resolved(group, IMPORTANCE, Input.KEPT) for group in groups]
+    return [_resolved(group, Input.KEPT) for group in groups]
 
 
 def _require(node: Node, ledger: Ledger, before: Ledger) -> None:
@@ -203,7 +203,7 @@ def _rebuilt(stored: Node, groups: list[Group], ledger: Ledger) -> list[Group] |
     if recipe is None or 2 * recipe.extra_bytes > size:
         return None
     ledger.follow(recipe)
-    groups = [_resolved(group, IMPORTANCE, Input.REBUILT) for group in groups]
+    groups = [_resolved(group, Input.REBUILT) for group in groups]
     freed = size - recipe.extra_bytes
     summaries = sum(
         _summary_bytes(group) for group in groups if group.settings.sketch == IMPORTANCE
@@ -258,21 +258,26 @@ def _summary_bytes(group: Group) -> int:
         return 0
     size, rows = nodes.nbytes(activation.node), _torch.hint(activation.rows)
     fixed = isinstance(activation.rows, int)
-    share = settings.rows_kept(rows) / rows if fixed else 1 / settings.ratio
+    share = settings.rows_kept(rows) / rows if fixed else 1 / settings.thinning
     # The key, the centre and the directions; then each row's coordinates, and its norm or scale.
     whole = 8 + 4 * (settings.center + settings.rank) * activation.width * group.layers[0].experts
     small = whole * fixed + 4 * rows * settings.rank
     if settings.sketch == IMPORTANCE:
         return small + 4 * rows
+    if isinstance(settings, Compact):
+        elements = size // nodes.value(activation.node).element_size()
+        return small + round(share * (elements + 4 * rows))
     scaled = nodes.value(activation.node).dtype == torch.float16
     return small + round(share * (size + 4 * rows * scaled))
 
 
-def _resolved(group: Group, automatic: str, where: Input) -> Group:
-    sketch = automatic if group.settings.sketch == AUTO else group.settings.sketch
-    return dataclasses.replace(
-        group, settings=dataclasses.replace(group.settings, sketch=sketch), input=where
-    )
+def _resolved(group: Group, where: Input) -> Group:
+    settings = group.settings
+    if settings.sketch == AUTO and where is Input.REPLACED:
+        settings = Compact.like(settings)
+    elif settings.sketch == AUTO:
+        settings = dataclasses.replace(settings, sketch=IMPORTANCE)
+    return dataclasses.replace(group, settings=settings, input=where)
 
 
 def _crediting(freed: int, groups: list[Group]) -> list[Group]:

@@ -25,8 +25,8 @@ from rmm_fx.passes.exported import replace_export_checks
 from rmm_fx.passes.producers import call_name, changes_in_place, origin_of
 from rmm_fx.policy import Policy
 from rmm_fx.report import LayerReport, Reason, Report
-from rmm_fx.sketches.estimator import Settings
-from rmm_fx.sketches.table import AUTO, COUNTSKETCH, EXACT, IMPORTANCE
+from rmm_fx.sketches.estimator import Compact, Settings
+from rmm_fx.sketches.table import AUTO, EXACT, IMPORTANCE
 
 
 @dataclass(frozen=True)
@@ -185,17 +185,17 @@ def _module_for(
     epochs: dict[Node, int],
 ) -> tuple[SketchedLinears, list[Node]]:
     origin = origin_of(group[0].input, module, lambda node: epochs[node] == epochs[group[0].node])
-    sketch = settings.sketch
-    if settings.ratio == 1:
-        sketch = IMPORTANCE
-    elif sketch == AUTO:
-        wide = all(rules.is_wide(_shape(module, call)) for call in group)
-        sketch = COUNTSKETCH if wide and not origin.held and origin.rebuild is None else IMPORTANCE
-    rebuild = origin.rebuild if sketch == IMPORTANCE else None
+    wide = all(rules.is_wide(_shape(module, call)) for call in group)
+    stored = wide and not origin.held and origin.rebuild is None
+    if settings.sketch == AUTO and settings.ratio > 1 and stored:
+        settings = Compact.like(settings)
+    elif settings.sketch == AUTO or settings.ratio == 1:
+        settings = dataclasses.replace(settings, sketch=IMPORTANCE)
+    rebuild = origin.rebuild if settings.sketch == IMPORTANCE else None
     transposed = tuple(call.transposed for call in group)
     replacement = SketchedLinears(
         policy,
-        dataclasses.replace(settings, sketch=sketch),
+        settings,
         stream,
         transposed,
         origin.held,

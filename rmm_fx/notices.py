@@ -96,7 +96,7 @@ def warn(message: str) -> None:
 
 
 def is_active(report: Report) -> bool:
-    return any(layer.ratio > 1 for layer in report.layers) or report.saved_share < 1
+    return any(layer.sketched for layer in report.layers) or report.saved_share < 1
 
 
 def asks_for_nothing(policy: Policy) -> bool:

@@ -46,7 +46,7 @@ class LayerReport:
 
     @property
     def sketched(self) -> bool:
-        return self.rows_kept < self.rows
+        return self.ratio > 1
 
 
 @dataclass(frozen=True)

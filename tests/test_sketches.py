@@ -8,14 +8,15 @@ from hypothesis import strategies as st
 import rmm_fx
 from benchmarks.bias import LIMIT, bias_score
 from rmm_fx.sketches import estimator, table
-from rmm_fx.sketches.estimator import Settings
+from rmm_fx.sketches.estimator import Compact, Settings
 from tests.helpers import DEVICE, assert_unbiased, randn
 
-every_sketch = pytest.mark.parametrize("sketch", [table.IMPORTANCE, *table.PROJECTIONS])
+every_sketch = pytest.mark.parametrize("sketch", [table.IMPORTANCE, *table.PROJECTIONS, "8-bit"])
 
 
 def estimates(x, y, draws, **keywords):
     chosen = Settings(**{"min_rows": 1, **keywords})
+    chosen = Compact.like(chosen) if chosen.sketch == "8-bit" else chosen
     results = []
     for draw in range(draws):
         seed = torch.tensor(1000 * draw, device=DEVICE)
@@ -177,6 +178,18 @@ def test_centring_and_directions_lower_the_variance(sketch):
         for center, rank in [(False, 0), (True, 0), (True, 2)]
     )
     assert plain > 4 * centred > 16 * ranked
+
+
+def test_twice_the_rows_in_eight_bits_at_least_halve_the_variance():
+    x, y = randn(1024, 64).relu(), randn(1024, 16)
+    wide, compact = (estimates(x, y, 20, sketch=s).var(0).sum() for s in ("countsketch", "8-bit"))
+    assert compact < 0.5 * wide
+
+
+def test_eight_bit_rounding_keeps_small_entries_unbiased():
+    x, y = torch.tensor([[1000.0, 1.0]], device=DEVICE).expand(200, 2), randn(200, 1).abs()
+    samples = estimates(x, y, 200, sketch="8-bit", ratio=2, center=False)
+    assert_unbiased(samples[:, :, 1], (y.T @ x)[:, 1])
 
 
 def test_one_huge_row_does_not_spoil_the_centre():

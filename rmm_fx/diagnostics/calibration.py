@@ -96,7 +96,7 @@ def _candidates(group: Group) -> list[Settings]:
     found = []
     for sketch in dict.fromkeys([group.settings.sketch, IMPORTANCE]):
         options = [
-            dataclasses.replace(group.settings, sketch=sketch, ratio=ratio, rank=rank)
+            Settings(sketch, ratio, center=group.settings.center, rank=rank)
             for ratio in _RATIOS
             for rank in ranks
         ]

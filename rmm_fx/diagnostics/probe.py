@@ -45,7 +45,7 @@ class Observation:
     def variances(self, settings: Settings) -> list[float]:
         """Each layer's mean squared error under `settings`, over a fixed series of draws."""
         x, ys = as_rows(self.x, False), [as_rows(y, False) for y in self.ys]
-        if settings.rows_kept(len(x)) >= len(x):
+        if len(x) <= settings.min_rows:
             return [0.0] * len(ys)
         # The error of a large matrix is a sum of many terms, so that a few draws pin it down.
         draws = 8 if self.gradients[0].numel() > 2**14 else 32

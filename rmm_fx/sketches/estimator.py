@@ -20,7 +20,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rmm_fx.sketches import basis, sampling, table
+from rmm_fx.sketches import basis, sampling, storage, table
 from rmm_fx.sketches.projections import CountSketch, widen
 
 Summary = dict[str, Tensor]
@@ -39,11 +39,32 @@ class Settings:
     center: bool = True
     rank: int = 0
 
+    @property
+    def thinning(self) -> float:
+        """B / k for a large batch."""
+        return self.ratio
+
     def rows_kept(self, rows: int) -> int:
         """k for a batch of `rows` rows, which may be symbolic."""
-        top, bottom = Fraction(self.ratio).limit_denominator(1000).as_integer_ratio()
+        top, bottom = Fraction(self.thinning).limit_denominator(1000).as_integer_ratio()
         share = (rows * bottom + top - 1) // top
         return torch.sym_min(rows, torch.sym_max(self.min_rows, share))
+
+
+@dataclass(frozen=True)
+class Compact(Settings):
+    """What `auto` saves where an input cannot be rebuilt: twice the rows, in 8 bits.
+
+    That takes the bytes of a 16-bit sketch at `ratio`, and has about the variance of `importance`.
+    """
+
+    @classmethod
+    def like(cls, settings: Settings) -> Compact:
+        return cls(**{**vars(settings), "sketch": table.COUNTSKETCH})
+
+    @property
+    def thinning(self) -> float:
+        return max(self.ratio / 2, 1)
 
 
 @dataclass(frozen=True)
@@ -76,12 +97,9 @@ def summarise(x: Tensor, settings: Settings, seed: Tensor, stream: int) -> Summa
         sketch = sketch - _project(ones, settings, kept["key"]) * kept["centre"]
     if settings.rank:
         sketch = sketch - _project(kept["coordinates"], settings, kept["key"]) @ kept["directions"]
-    if x.dtype == torch.float16:
-        # A sum of rows can pass fp16's largest number where no single row does.
-        kept["scale"] = (sketch.abs().amax(1, keepdim=True) / 2**15).clamp(min=1)
-        sketch = sketch / kept["scale"]
-    kept["sketch"] = sketch.to(x.dtype)
-    return kept
+    if isinstance(settings, Compact):
+        return kept | storage.in_eight_bits(sketch, kept["key"], settings.min_rows, x)
+    return kept | storage.in_type_of(sketch, x)
 
 
 def factorise(
@@ -96,7 +114,7 @@ def factorise(
     if settings.sketch == table.IMPORTANCE:
         return _sampled(kept, output_grads, take_rows, settings, seed, stream)
     lefts = [_project(y, settings, kept["key"]) for y in output_grads]
-    right = widen(kept["sketch"]) * kept["scale"] if "scale" in kept else widen(kept["sketch"])
+    right = storage.restore(kept)
     sums = [y.sum(0, dtype=right.dtype) for y in output_grads] if settings.center else None
     dtype = output_grads[0].dtype
     lefts, right = _narrow(lefts, right, dtype)
@@ -216,7 +234,9 @@ def _project(x: Tensor, settings: Settings, key: Tensor) -> Tensor:
         return table.project(x, k, key, settings.sketch)
     # Traced, so that Inductor fuses it. Where the row count varies, a fixed number of stripes
     # spares the guards that a symbolic one brings.
-    stripes = None if isinstance(rows, int) or settings.ratio > 64 else math.ceil(settings.ratio)
+    stripes = (
+        None if isinstance(rows, int) or settings.thinning > 64 else math.ceil(settings.thinning)
+    )
     return CountSketch().project(x, k, key, stripes)
 
 

@@ -1,0 +1,39 @@
+"""How a k x d sketch is held between forward and backward."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from rmm_fx.sketches.projections import widen
+from rmm_fx.sketches.randomness import WORD, random_words
+
+
+def in_type_of(sketch: Tensor, x: Tensor) -> dict[str, Tensor]:
+    if x.dtype != torch.float16:
+        return {"sketch": sketch.to(x.dtype)}
+    # A sum of rows can pass fp16's largest number where no single row does.
+    scale = (sketch.abs().amax(1, keepdim=True) / 2**15).clamp(min=1)
+    return {"sketch": (sketch / scale).half(), "scale": scale}
+
+
+def in_eight_bits(sketch: Tensor, key: Tensor, min_rows: int, x: Tensor) -> dict[str, Tensor]:
+    """With a scale for each row, and rounded at random so that it stays unbiased."""
+    k, width = sketch.shape
+    rows, columns = (torch.arange(size, device=key.device) for size in (k, width))
+    # Sums of a row's and a column's offset are uniform and pairwise independent, which is enough.
+    offsets = random_words(~key, rows + width)[:, None] / WORD + random_words(~key, columns) / WORD
+    scale = (sketch.abs().amax(1, keepdim=True) / 126).clamp(min=1e-30)
+    kept = {"sketch": (sketch / scale + offsets.frac()).floor().to(torch.int8), "scale": scale}
+    if not (isinstance(x.shape[0], int) and x.shape[0] > min_rows):
+        # The row count varies, and a batch of up to `min_rows` rows must be exact.
+        kept["first_rows"] = sketch[torch.arange(min_rows, device=key.device).clamp(max=k - 1)]
+    return kept
+
+
+def restore(kept: dict[str, Tensor]) -> Tensor:
+    sketch = kept["sketch"] * kept["scale"] if "scale" in kept else widen(kept["sketch"])
+    if "first_rows" not in kept:
+        return sketch
+    rows, count = torch.arange(sketch.shape[0], device=sketch.device), kept["first_rows"].shape[0]
+    return torch.where(rows[:, None] < count, kept["first_rows"][rows.clamp(max=count - 1)], sketch)
