@@ -99,16 +99,17 @@ def compile_time(record: results.Record) -> float:
     return record["first_step_seconds"] - step_time(record)
 
 
+def inductor_beside(record: results.Record, records: list[results.Record]) -> results.Record:
+    """Inductor's result on the same workload in the same run."""
+    wanted = record["run"], record["workload"], "inductor"
+    return next(r for r in records if (r["run"], r["workload"], r["variant"]) == wanted)
+
+
 def rows(records: list[results.Record]) -> list[list[str]]:
     """Speed and `less by` are Inductor's figure over the variant's; the rest, the reverse."""
     table = []
     for record in records:
-        peer = next(
-            r
-            for r in records
-            if (r["run"], r["workload"], r["variant"])
-            == (record["run"], record["workload"], "inductor")
-        )
+        peer = inductor_beside(record, records)
         compiled = record["variant"] != "eager"
         table.append(
             [

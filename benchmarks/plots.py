@@ -1,0 +1,63 @@
+"""The two plots in the docs."""
+
+from __future__ import annotations
+
+from pathlib import Path
+from typing import Any
+
+from benchmarks import speed, variants
+from benchmarks.results import Record
+
+
+def ratio_of(variant: str) -> float:
+    return variants.rmm_options(variant).get("ratio", 4) if variant.startswith("rmm") else 1
+
+
+def _figure(columns: int) -> tuple[Any, Any]:
+    from matplotlib.figure import Figure
+
+    figure = Figure(figsize=(5.5 * columns, 4), layout="constrained")
+    return figure, figure.subplots(1, columns, squeeze=False)[0]
+
+
+def time_against_memory(records: list[Record], path: Path) -> None:
+    figure, panels = _figure(2)
+    for axes, workload in zip(panels, ("llama", "roberta-fp32"), strict=True):
+        runs = [record for record in records if record["workload"] == workload]
+        for run in runs:
+            peer = speed.inductor_beside(run, runs)
+            point = (
+                run["peak_bytes"] / peer["peak_bytes"],
+                speed.step_time(run) / speed.step_time(peer),
+            )
+            ours = run["variant"].startswith("rmm")
+            label = run["variant"].replace("memory_", "").replace("sketch=", "").replace(",", ", ")
+            axes.plot(*point, "o" if ours else "s", color="tab:blue" if ours else "dimgray")
+            axes.annotate(label, point, (5, 3), textcoords="offset points", fontsize=8)
+        axes.set(xlabel="peak memory / Inductor's", ylabel="step time / Inductor's", xlim=(0, 1.6))
+        axes.set_title(f"{workload}: {runs[0]['hardware'] if runs else ''}", fontsize=10)
+        axes.grid(alpha=0.3)
+    figure.savefig(path, dpi=100)
+
+
+def variances(records: list[Record], path: Path) -> None:
+    figure, (axes,) = _figure(1)
+    labels = {
+        "gaussian": "the paper's Gaussian, ratio 4",
+        "between_batches": "between batches",
+        "minibatch": "minibatch (Lemma 1)",
+        "default": "default sketch, ratio 4",
+    }
+    for record in [record for record in records if len(record.get("curve", ())) > 1][-1:]:
+        for key, label in labels.items():
+            steps, values = zip(
+                *((point["step"], point[key]) for point in record["curve"]), strict=True
+            )
+            axes.semilogy(steps, values, "o-", label=label)
+        axes.set(
+            xlabel="step",
+            ylabel="variance, geometric mean over layers",
+            title=f"{record['model']}, {record['task']}",
+        )
+        axes.legend()
+    figure.savefig(path, dpi=100)
