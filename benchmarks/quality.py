@@ -129,6 +129,11 @@ def main() -> None:
     parser.add_argument("--variants", nargs="+", default=["inductor", "rmm"])
     parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--output", type=Path, default=results.FOLDER / "quality.jsonl")
+    parser.add_argument(
+        "--no-codegen",
+        action="store_true",
+        help="compile no kernels: aot_eager for rmm, eager for inductor",
+    )
     add_task_arguments(parser)
     arguments = parser.parse_args()
     for name in arguments.tasks:
@@ -139,6 +144,7 @@ def _run_task(name: str, arguments: argparse.Namespace) -> None:
     bf16, model_name = not arguments.fp32, arguments.model or tasks.DEFAULT_MODELS[name]
     task = tasks.build(name, model_name, arguments.data, arguments.examples)
     task.model.to(arguments.device)
+    more = {"compiler": "aot_eager"} if arguments.no_codegen else {}
     for variant in arguments.variants:
         model, policy = None, None
         for seed in range(arguments.seeds):
@@ -158,9 +164,10 @@ def _run_task(name: str, arguments: argparse.Namespace) -> None:
                 torch.compiler.reset()
                 if variant.startswith("calibrated="):
                     policy = calibrated_policy(task, steps, bf16, int(variant.partition("=")[2]))
-                    model = variants.prepare(task.model, "rmm", task.blocks, policy=policy)
+                    model = variants.prepare(task.model, "rmm", task.blocks, policy=policy, **more)
                 else:
-                    model = variants.prepare(task.model, variant, task.blocks)
+                    name_used = "eager" if more and variant == "inductor" else variant
+                    model = variants.prepare(task.model, name_used, task.blocks, **more)
             record = train(
                 task,
                 model,
@@ -174,6 +181,7 @@ def _run_task(name: str, arguments: argparse.Namespace) -> None:
             record["saved_bytes"] = saved_bytes(
                 task.model, functools.partial(loss_of, model, batch, bf16)
             )
+            record["codegen"] = not arguments.no_codegen
             record["hardware"] = results.hardware(torch.device(arguments.device))
             results.append(
                 arguments.output, key | record | ({"policy": policy.to_dict()} if policy else {})

@@ -119,11 +119,19 @@ def find_layers(joint: Joint) -> list[Layer]:
         if not candidates:
             continue
         call, activation = next((c for c in candidates if c[0] not in matched), candidates[0])
+        if not _same_rows(activation, y):
+            continue
         matched.add(call)
         weight = max(sorted(feeds[node]), key=sizes.__getitem__)
         sums = _column_sums(y, feeds)
         layers.append(Layer(call, node, activation, y, weight, flipped, sums, call not in inner))
     return sorted(layers, key=lambda layer: joint.order[layer.forward])
+
+
+def _same_rows(x: Matrix, y: Matrix) -> bool:
+    """Zeros that the model itself put on one side can pass for Inductor's padding."""
+    sizes = [[*nodes.value(side.node).shape[:-2], side.rows] for side in (x, y)]
+    return all(_torch.hint(a) == _torch.hint(b) for a, b in zip(*sizes, strict=True))
 
 
 def _forward_calls(joint: Joint) -> dict[Matrix, dict[Node, tuple[Matrix, frozenset[int]]]]:
@@ -229,4 +237,6 @@ def _is_transpose(node: Node) -> bool:
 def _before_padding(cat: Node) -> Node | None:
     first, *rest = _torch.flatten(cat.args[0])[0]
     zeros = len(rest) == 1 and operator_name(rest[0]) == "full" and rest[0].args[1] == 0
-    return first if zeros else None
+    # Alignment adds fewer than 16 rows or columns.
+    added = zeros and max(a - b for a, b in zip(nodes.shape(cat), nodes.shape(first), strict=True))
+    return first if 0 < added < 16 else None

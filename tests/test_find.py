@@ -182,3 +182,37 @@ def test_a_buffer_may_change_between_forward_and_backward():
         return call
 
     assert_sketches(model, changing(compiled), x, LAYER, reference=changing(model))
+
+
+def padded(x, rows, columns):
+    x = torch.cat([x, x.new_zeros(rows, x.shape[1])]) if rows else x
+    return torch.cat([x, x.new_zeros(x.shape[0], columns)], 1) if columns else x
+
+
+class AlignedMatmul(torch.autograd.Function):
+    """Pads both matmuls as Inductor does on a GPU."""
+
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.save_for_backward(x, w)
+        return (padded(x, 3, 3) @ padded(w, 3, 0))[:-3]
+
+    @staticmethod
+    def backward(ctx, y):
+        x, w = ctx.saved_tensors
+        return y @ w.T, (padded(x.T, 3, 3) @ padded(y, 3, 0))[:-3]
+
+
+@pytest.mark.parametrize("sketch", ["importance", "countsketch"])
+def test_padded_matmuls_are_found_and_the_models_own_padding_is_harmless(sketch):
+    model = Custom(lambda m, x: m.layer(padded(AlignedMatmul.apply(x.sin(), m.w), 3, 0)))
+    assert_sketches(model, rmm(model, sketch=sketch), randn(93, 16), {"w"})
+
+
+def test_the_plan_for_an_accelerator_weighs_launches_against_the_time_saved(real_cost_model):
+    with torch.device("meta"):
+        model = nn.Sequential(nn.Linear(4096, 4096), nn.GELU(), nn.Linear(4096, 4096)).bfloat16()
+        batches = [torch.empty(rows, 4096, dtype=torch.bfloat16) for rows in (128, 16384)]
+    small, large = (rmm_fx.explain(model, x) for x in batches)
+    assert [layer.reason for layer in small.layers] == [Reason.NO_GAIN] * 2
+    assert [layer.sketched for layer in large.layers] == [True] * 2

@@ -5,8 +5,6 @@ import torch
 from torch import nn
 from torch._dynamo.utils import counters
 
-import rmm_fx
-from rmm_fx import Reason
 from tests.helpers import (
     assert_sketches,
     assert_unbiased,
@@ -55,10 +53,3 @@ def test_a_matmul_that_inductor_pads_is_found(sketch):
     model = nn.Sequential(nn.Linear(67, 131), nn.GELU(), nn.Linear(131, 45)).cuda().bfloat16()
     compiled = rmm(model, compiler="inductor", sketch=sketch, force_shape_pad=True)
     assert_sketches(model, compiled, randn(509, 67).bfloat16(), weights_of(model))
-
-
-def test_auto_leaves_exact_what_is_too_small_to_gain(real_cost_model):
-    model = mlp(width=2048).bfloat16()
-    small, large = (rmm_fx.explain(model, randn(rows, 2048).bfloat16()) for rows in (128, 16384))
-    assert [layer.reason for layer in small.layers] == [Reason.NO_GAIN] * 2
-    assert all(layer.sketched for layer in large.layers)

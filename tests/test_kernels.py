@@ -21,7 +21,9 @@ def kernels():
 )
 def test_moments_match(kernels, dtype, rows, widths):
     ys = [torch.randn(width, rows, device="cuda").to(dtype).T for width in widths]
-    torch.testing.assert_close(kernels.moments(ys), sampling.moments(ys), rtol=1e-4, atol=1e-3)
+    torch.testing.assert_close(
+        kernels.moments(ys), sampling.moments([y.float() for y in ys]), rtol=1e-4, atol=1e-3
+    )
 
 
 @pytest.mark.parametrize("layers", [1, 2, 3])

@@ -34,7 +34,7 @@ def centre(x: Tensor, squares: Tensor | None = None) -> Tensor:
     return (sample * weights).sum(0, keepdim=True) / weights.sum(0, keepdim=True).clamp(min=1e-30)
 
 
-@torch.library.custom_op("rmm_fx::directions", mutates_args=())
+@torch.library.custom_op("rmm_fx::directions", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
 def directions(x: Tensor, mean: Tensor | None, rank: int) -> Tensor:
     """`rank` orthonormal rows near the top principal directions, with no host synchronisation."""
     sample = widen(x[_subsample(x, max(_DIRECTION_ROWS, rank))])

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor
 
 from rmm_fx.sketches import basis, sampling, storage, table
-from rmm_fx.sketches.projections import CountSketch, widen
+from rmm_fx.sketches.projections import CountSketch, column_sums, row_squares, widen
 
 Summary = dict[str, Tensor]
 
@@ -46,9 +46,9 @@ class Settings:
 
     def rows_kept(self, rows: int) -> int:
         """k for a batch of `rows` rows, which may be symbolic."""
-        top, bottom = Fraction(self.thinning).limit_denominator(1000).as_integer_ratio()
+        top, bottom = Fraction(min(self.thinning, 2**30)).limit_denominator(1000).as_integer_ratio()
         share = (rows * bottom + top - 1) // top
-        return torch.sym_min(rows, torch.sym_max(self.min_rows, share))
+        return torch.sym_min(rows, torch.sym_max(min(self.min_rows, 2**30), share))
 
 
 @dataclass(frozen=True)
@@ -82,7 +82,7 @@ def summarise(x: Tensor, settings: Settings, seed: Tensor, stream: int) -> Summa
     kept: Summary = {}
     sampled = settings.sketch == table.IMPORTANCE
     if sampled:
-        kept["squares"] = _squares(x)
+        kept["squares"] = row_squares(x)
     if settings.center:
         kept["centre"] = basis.centre(x, kept.get("squares"))
     if settings.rank:
@@ -115,7 +115,7 @@ def factorise(
         return _sampled(kept, output_grads, take_rows, settings, seed, stream)
     lefts = [_project(y, settings, kept["key"]) for y in output_grads]
     right = storage.restore(kept)
-    sums = [y.sum(0, dtype=right.dtype) for y in output_grads] if settings.center else None
+    sums = [column_sums(y) for y in output_grads] if settings.center else None
     dtype = output_grads[0].dtype
     lefts, right = _narrow(lefts, right, dtype)
     if settings.center or settings.rank:
@@ -215,16 +215,12 @@ def _narrow(
     if dtype == torch.float16:
         if sizes is None:
             sizes = (
-                torch.stack([_squares(left) for left in lefts]).sum(0).sqrt(),
-                _squares(right).sqrt(),
+                torch.stack([row_squares(left) for left in lefts]).sum(0).sqrt(),
+                row_squares(right).sqrt(),
             )
         tilt = ((sizes[0] + 1) / (sizes[1] + 1)).sqrt()[:, None]
         lefts, right = [left / tilt for left in lefts], right * tilt
     return [left.to(dtype) for left in lefts], right.to(dtype)
-
-
-def _squares(x: Tensor) -> Tensor:
-    return torch.linalg.vector_norm(x, dim=1, dtype=widen(x[:0]).dtype).square()
 
 
 def _project(x: Tensor, settings: Settings, key: Tensor) -> Tensor:

@@ -29,6 +29,20 @@ def widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
+def row_squares(x: Tensor) -> Tensor:
+    """The squared norm of each row."""
+    return widen(torch.linalg.vector_norm(x, dim=1, dtype=_roomy(x))).square()
+
+
+def column_sums(x: Tensor) -> Tensor:
+    return widen(x.sum(0, dtype=_roomy(x)))
+
+
+def _roomy(x: Tensor) -> torch.dtype:
+    # torch sums bf16 in fp32 anyway, and asking it to would first copy the whole tensor.
+    return torch.float32 if x.dtype == torch.float16 else x.dtype
+
+
 @dataclass(frozen=True)
 class CountSketch:
     """Row j of the sketch is rows j, j + k, j + 2k, ... of `x`, summed with random signs."""

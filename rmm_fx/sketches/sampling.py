@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from rmm_fx.sketches.projections import widen
+from rmm_fx.sketches.projections import column_sums, row_squares
 from rmm_fx.sketches.randomness import WORD, random_words
 
 NEWTON_STEPS = 3
@@ -17,9 +17,8 @@ CENTRE_SHARE = 0.25
 
 def moments(output_grads: list[Tensor]) -> tuple[Tensor, Tensor]:
     """Squared row norms, one row for each of the gradients; and their column sums, side by side."""
-    wide = widen(output_grads[0][:0]).dtype
-    norms = [torch.linalg.vector_norm(y, dim=1, dtype=wide) for y in output_grads]
-    return torch.stack(norms).square(), torch.cat([y.sum(0, dtype=wide) for y in output_grads])
+    squares = torch.stack([row_squares(y) for y in output_grads])
+    return squares, torch.cat([column_sums(y) for y in output_grads])
 
 
 def draw(
@@ -58,7 +57,8 @@ def draw(
     # marks. In integers its chance is exactly span / WORD, however many rows come before it.
     spans = torch.where(drawable, (probability.nan_to_num(0) * WORD).long().clamp(min=1), 0)
     slots = torch.arange(k + spare, device=seed.device)
-    marks = slots * WORD + random_words(seed, stream)
+    # A shift, because Inductor would fold a product into its 32-bit index arithmetic.
+    marks = (slots << 32) + random_words(seed, stream)
     drawn = torch.searchsorted(spans.cumsum(0), marks, right=True)
     used = (drawn < rows) & (slots < k)
     drawn = torch.where(used, drawn, rows - 1)

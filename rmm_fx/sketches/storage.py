@@ -27,7 +27,7 @@ def in_eight_bits(sketch: Tensor, key: Tensor, min_rows: int, x: Tensor) -> dict
     kept = {"sketch": (sketch / scale + offsets.frac()).floor().to(torch.int8), "scale": scale}
     if not (isinstance(x.shape[0], int) and x.shape[0] > min_rows):
         # The row count varies, and a batch of up to `min_rows` rows must be exact.
-        kept["first_rows"] = sketch[torch.arange(min_rows, device=key.device).clamp(max=k - 1)]
+        kept["first_rows"] = sketch[torch.arange(torch.sym_min(k, min_rows), device=key.device)]
     return kept
 
 
