@@ -226,7 +226,7 @@ def _unless_too_small(group: Group) -> Group:
 
 
 def pays(group: Group) -> bool:
-    """Whether sampling takes less time than it saves. Only on a GPU can it fail to."""
+    """Whether sampling takes less time than it saves. On a CPU it is taken to."""
     first = group.layers[0]
     x = nodes.value(first.activation.node)
     x_bytes = nodes.nbytes(first.activation.node)
@@ -237,9 +237,8 @@ def pays(group: Group) -> bool:
     rows = first.activation.rows
     growth = 1 if isinstance(rows, int) else max(1, _LARGE_BATCH / _torch.hint(rows))
     launches = 6 if uses_triton() else 20
-    return x.device.type == "cpu" or group.time_saved > cost.machine_for(x).moving(
-        moved, launches / growth
-    )
+    machine = cost.machine_for(x)
+    return not machine.launch or group.time_saved > machine.moving(moved, launches / growth)
 
 
 def _worth_replacing(group: Group) -> bool:

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from rmm_fx.passes import plan
+from rmm_fx.passes import cost
 
 settings.register_profile(
     "seeded",
@@ -26,14 +26,9 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _fresh_start(monkeypatch, request):
+def _fresh_start(monkeypatch):
     torch.compiler.reset()
     torch.manual_seed(0)
-    if torch.cuda.is_available() and "real_cost_model" not in request.fixturenames:
+    if torch.cuda.is_available():
         # The tests' models are far too small for a sketch to save time on a GPU.
-        monkeypatch.setattr(plan.cost, "machine_for", lambda _: plan.cost.Machine(1e9, 1e12, 0))
-
-
-@pytest.fixture
-def real_cost_model():
-    """Lets `auto` leave a small layer exact on a GPU."""
+        monkeypatch.setattr(cost, "machine_for", lambda _: cost.Machine(1e9, 1e12, 0))

@@ -203,3 +203,12 @@ def test_input_gradients_can_be_differentiated_and_weight_gradients_refuse():
     assert close(second_order(rewritten, x), second_order(model, x))
     with pytest.raises(RuntimeError, match="cannot differentiate a weight gradient"):
         second_order(rewritten, model[1].weight)
+
+
+def test_one_traced_module_serves_any_number_of_rows():
+    model = mlp(nn.Mish)
+    rewritten = rmm_fx.apply(fx.symbolic_trace(model))
+    for rows in (0, 1, 65, 1009):
+        expected = weights_of(model) if rows > 64 else set()
+        assert rewritten(randn(rows, 16)).shape == (rows, 16)
+        assert not rows or noisy_names(model, rewritten, randn(rows, 16)) == expected

@@ -8,7 +8,8 @@ from transformers.pytorch_utils import Conv1D
 
 import rmm_fx
 from rmm_fx import Reason
-from tests.helpers import DEVICE, assert_sketches, randn, rmm
+from rmm_fx.passes import cost
+from tests.helpers import DEVICE, assert_sketches, mlp, randn, rmm
 
 
 class Custom(nn.Module):
@@ -209,10 +210,10 @@ def test_padded_matmuls_are_found_and_the_models_own_padding_is_harmless(sketch)
     assert_sketches(model, rmm(model, sketch=sketch), randn(93, 16), {"w"})
 
 
-def test_the_plan_for_an_accelerator_weighs_launches_against_the_time_saved(real_cost_model):
-    with torch.device("meta"):
-        model = nn.Sequential(nn.Linear(4096, 4096), nn.GELU(), nn.Linear(4096, 4096)).bfloat16()
-        batches = [torch.empty(rows, 4096, dtype=torch.bfloat16) for rows in (128, 16384)]
-    small, large = (rmm_fx.explain(model, x) for x in batches)
+def test_where_launches_cost_time_auto_leaves_small_layers_exact(monkeypatch):
+    monkeypatch.setattr(cost, "machine_for", lambda _: cost.Machine(1e9, 1e12, 1e-4))
+    small, large = (rmm_fx.explain(mlp(), randn(rows, 16)) for rows in (128, 16384))
     assert [layer.reason for layer in small.layers] == [Reason.NO_GAIN] * 2
     assert [layer.sketched for layer in large.layers] == [True] * 2
+    named = rmm_fx.explain(mlp(), randn(128, 16), policy=rmm_fx.Policy("importance"))
+    assert [layer.sketched for layer in named.layers] == [True] * 2
