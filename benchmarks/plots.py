@@ -5,12 +5,8 @@ from __future__ import annotations
 from pathlib import Path
 from typing import Any
 
-from benchmarks import speed, variants
+from benchmarks import speed
 from benchmarks.results import Record
-
-
-def ratio_of(variant: str) -> float:
-    return variants.rmm_options(variant).get("ratio", 4) if variant.startswith("rmm") else 1
 
 
 def _figure(columns: int) -> tuple[Any, Any]:
@@ -20,9 +16,10 @@ def _figure(columns: int) -> tuple[Any, Any]:
     return figure, figure.subplots(1, columns, squeeze=False)[0]
 
 
-def time_against_memory(records: list[Record], path: Path) -> None:
-    figure, panels = _figure(2)
-    for axes, workload in zip(panels, ("llama", "roberta-fp32"), strict=True):
+def time_against_memory(machines: list[list[Record]], path: Path) -> None:
+    figure, panels = _figure(len(machines))
+    workload = "llama"
+    for axes, records in zip(panels, machines, strict=True):
         runs = [record for record in records if record["workload"] == workload]
         for run in runs:
             peer = speed.inductor_beside(run, runs)

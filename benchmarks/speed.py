@@ -23,7 +23,9 @@ from rmm_fx.diagnostics.memory import peak_bytes, saved_bytes
 from rmm_fx.report import format_bytes, format_table
 
 
-def _serve(name: str, variant: str, device_name: str, slots: Any, pipe: Connection) -> None:
+def _serve(
+    name: str, variant: str, device_name: str, started: Any, slots: Any, pipe: Connection
+) -> None:
     device = torch.device(device_name)
 
     def timed(steps: int) -> float:
@@ -36,6 +38,8 @@ def _serve(name: str, variant: str, device_name: str, slots: Any, pipe: Connecti
 
     with tempfile.TemporaryDirectory() as cache:
         os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=cache)
+        # Nothing compiles while others are still importing torch.
+        started.wait()
         with slots:
             workload = workloads.build(name, device)
             model = variants.prepare(workload.model, variant)
@@ -62,11 +66,11 @@ def measure(
 ) -> list[results.Record]:
     """Time each (workload, variant). `parallel` processes may compile at once."""
     context = multiprocessing.get_context("spawn")
-    slots = context.Semaphore(parallel)
+    started, slots = context.Barrier(len(jobs)), context.Semaphore(parallel)
     pipes = {}
     for job in jobs:
         pipes[job], theirs = context.Pipe()
-        context.Process(target=_serve, args=(*job, device, slots, theirs)).start()
+        context.Process(target=_serve, args=(*job, device, started, slots, theirs)).start()
         theirs.close()
     records = {}
     for job, pipe in pipes.items():

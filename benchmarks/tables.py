@@ -17,6 +17,7 @@ from benchmarks.tasks import GLUE_FIELDS
 
 DOCS = Path(__file__).parent.parent / "docs"
 Table = list[Sequence[str]]
+_TRAINING = ("task", "variant", "score", "final loss", "against exact", "saved share", "steps to equal loss", "time to equal loss")
 
 
 def _read(name: str) -> list[Record]:
@@ -28,48 +29,6 @@ def _speed(*workloads: str) -> Callable[[], Table]:
         speed.HEADER,
         *(row for row in speed.rows(_read("speed")) if row[0] in workloads),
     ]
-
-
-def _runs(task: str, variant: str, model: str = "") -> list[Record]:
-    return [
-        r
-        for r in _read("quality")
-        if (r["task"], r["variant"]) == (task, variant) and model in r["model"]
-    ]
-
-
-def _variants(task: str, model: str = "") -> list[str]:
-    found = [r["variant"] for r in _read("quality") if r["task"] == task and model in r["model"]]
-    return sorted(dict.fromkeys(found), key=lambda variant: variant != "inductor")
-
-
-def _final(runs: list[Record], key: str) -> list[float]:
-    return [run["curve"][-1][key] for run in runs]
-
-
-def _spread(values: list[float]) -> str:
-    spread = f" ± {statistics.stdev(values):.1f}" if len(values) > 1 else ""
-    return f"{statistics.mean(values):.1f}{spread}" if values else ""
-
-
-def _glue(first_seed: bool) -> Table:
-    """Either every seed of the variants that have several, or the first seed of those with all
-    tasks.
-    """
-    table: Table = [["variant", *GLUE_FIELDS, "mean"]]
-    for variant in sorted(_variants("mrpc", "MiniLM"), key=plots.ratio_of):
-        scores = [_final(_runs(task, variant, "MiniLM"), "score") for task in GLUE_FIELDS]
-        if all(scores) and (first_seed or len(scores[0]) > 1):
-            scores = [column[:1] if first_seed else column for column in scores]
-            means = [statistics.mean(seed) for seed in zip(*scores, strict=False)]
-            table.append([variant, *map(_spread, scores), _spread(means)])
-    return table
-
-
-def _step_seconds(run: Record) -> float | None:
-    keys = ("task", "model", "variant")
-    same = [r for r in _read("step-times") if all(r[key] == run[key] for key in keys)]
-    return same[-1]["step_seconds"] if same else None
 
 
 def _mean_curve(runs: list[Record]) -> list[tuple[int, float]]:
@@ -86,28 +45,21 @@ def _steps_to(curve: list[tuple[int, float]], loss: float) -> float:
     return before + (after - before) * (high - loss) / (high - low)
 
 
-def _training(*tasks: tuple[str, str]) -> Callable[[], Table]:
+def _training(*tasks: str, seeds: int = 1) -> Callable[[], Table]:
+    """The variants that have run with at least that many seeds, on those seeds."""
+
     def table() -> Table:
-        rows: Table = [
-            [
-                "task",
-                "variant",
-                "score",
-                "final loss",
-                "against exact",
-                "saved share",
-                "steps to equal loss",
-                "time to equal loss",
-            ]
+        groups: dict[tuple[str, str, str], list[Record]] = {}
+        for run in _read("quality"):
+            if run["task"] in tasks and run["seed"] < seeds:
+                groups.setdefault((run["task"], run["model"], run["variant"]), []).append(run)
+        rows = [
+            [task, variant, *_compare(runs, groups[task, model, "inductor"])]
+            for (task, model, variant), runs in groups.items()
+            if len(runs) == seeds
         ]
-        for task, model in tasks:
-            for variant in _variants(task, model):
-                runs = _runs(task, variant, model)
-                exact = _runs(task, "inductor", model)[: len(runs)]
-                if model != "MiniLM" or len(runs) > 1:
-                    rows.append([task, variant, *_compare(runs, exact)])
-        scored = any(row[2] for row in rows[1:])
-        return rows if scored else [[*row[:2], *row[3:]] for row in rows]
+        filled = [column for column in range(len(_TRAINING)) if any(row[column] for row in rows)]
+        return [[row[column] for column in filled] for row in (_TRAINING, *rows)]
 
     return table
 
@@ -116,37 +68,29 @@ def _compare(runs: list[Record], exact: list[Record]) -> list[str]:
     ours, theirs = _mean_curve(runs), _mean_curve(exact)
     common = max(min(loss for _, loss in curve) for curve in (ours, theirs))
     steps = _steps_to(ours, common) / _steps_to(theirs, common)
-    mine, peers = _step_seconds(runs[0]), _step_seconds(exact[0])
+    mine, peers = runs[0].get("step_seconds"), exact[0].get("step_seconds")
+    scores = [run["curve"][-1]["score"] for run in runs if "score" in run["curve"][-1]]
+    spread = f" ± {statistics.stdev(scores):.1f}" if len(scores) > 1 else ""
     return [
-        _spread(_final(runs, "score")) if "score" in runs[0]["curve"][0] else "",
+        f"{statistics.mean(scores):.1f}{spread}" if scores else "",
         f"{ours[-1][1]:.3f}",
-        f"{ours[-1][1] / theirs[-1][1] - 1:+.2%}",
-        f"{runs[0]['saved_bytes'] / exact[0]['saved_bytes']:.2f}",
+        f"{ours[-1][1] / theirs[-1][1] - 1:+.1%}",
+        f"{runs[0]['saved_bytes'] / exact[0]['saved_bytes']:.2f}" if runs[0]["codegen"] else "",
         f"{steps:.2f}",
-        f"{steps * mine / peers:.2f}" if mine and peers else "not timed",
-    ]
-
-
-def _sketches() -> Table:
-    variants = [v for v in _variants("cola", "MiniLM") if v == "inductor" or plots.ratio_of(v) == 5]
-    return [
-        ["variant", "cola"],
-        *([v, _spread(_final(_runs("cola", v, "MiniLM"), "score")[:1])] for v in variants),
+        f"{steps * mine / peers:.2f}" if mine and peers else "",
     ]
 
 
 TABLES: dict[str, Callable[[], Table]] = {
     "architectures": lambda: [architectures.HEADER, *architectures.rows(_read("architectures"))],
+    "speed-gpu": lambda: [speed.HEADER, *speed.rows(_read("speed-gpu"))],
     "speed-peers": _speed("llama", "roberta-fp32"),
     "speed-sketches": _speed("roberta-fp32-2k"),
     "speed-others": _speed("roberta", "causal-lm", "lora", "vit", "roberta-small", "roberta-10x"),
-    "glue": lambda: _glue(first_seed=False),
-    "glue-ratios": lambda: _glue(first_seed=True),
-    "glue-sketches": _sketches,
-    "glue-time": _training(*((task, "MiniLM") for task in GLUE_FIELDS)),
-    "roberta": _training(("sst2", "roberta")),
-    "language-models": _training(("lm", ""), ("lora", ""), ("t5", "")),
-    "scratch": _training(("scratch", "")),
+    "glue": _training(*GLUE_FIELDS, seeds=3),
+    "glue-grid": _training("sst2"),
+    "language-models": _training("lm", "lora", "t5"),
+    "scratch": _training("scratch"),
 }
 
 
@@ -163,7 +107,7 @@ def main() -> None:
         page.write_text(
             re.sub(r"<!-- (\S+) -->.*?<!-- end -->", _markdown, text, flags=re.S), "utf-8"
         )
-    plots.time_against_memory(_read("speed"), DOCS / "time-against-memory.png")
+    plots.time_against_memory([_read("speed-gpu"), _read("speed")], DOCS / "time-against-memory.png")
     plots.variances(_read("variance"), DOCS / "variances.png")
 
 

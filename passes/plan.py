@@ -236,7 +236,8 @@ def pays(group: Group) -> bool:
     # Where the row count varies, this batch says little of the next: allow for a large one.
     rows = first.activation.rows
     growth = 1 if isinstance(rows, int) else max(1, _LARGE_BATCH / _torch.hint(rows))
-    launches = 6 if uses_triton() else 20
+    # Inductor makes about this many kernels of the plain code.
+    launches = 6 if uses_triton() else 23
     machine = cost.machine_for(x)
     return not machine.launch or group.time_saved > machine.moving(moved, launches / growth)
 

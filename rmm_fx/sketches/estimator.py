@@ -237,7 +237,7 @@ def _project(x: Tensor, settings: Settings, key: Tensor) -> Tensor:
 
 
 def uses_triton() -> bool:
-    """The kernels have passed only Triton's interpreter and compiler, so they are opt-in."""
+    """The kernels have not yet run inside a compiled graph, so they are opt-in."""
     return os.environ.get("RMM_FX_TRITON") == "1"
 
 

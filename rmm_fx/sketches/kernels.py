@@ -108,7 +108,7 @@ def _draw(
     rows: tl.tensor,
     k: tl.tensor,
     slots: tl.tensor,
-    stream: tl.tensor,
+    counter: tl.tensor,  # not `stream`, which Inductor's launcher has too
     WIDTH: tl.constexpr,
     LAYERS: tl.constexpr,
     CENTRE_SHARE: tl.constexpr,
@@ -167,7 +167,7 @@ def _draw(
     low = _mix(key & 0xFFFFFFFF)
     high = _mix(((key >> 32) + low) & 0xFFFFFFFF)
     # Counted from here, a span holds a mark exactly when it crosses a multiple of 2**32.
-    end = 0xFFFFFFFF - _mix((_mix((stream + low) & 0xFFFFFFFF) + high) & 0xFFFFFFFF)
+    end = 0xFFFFFFFF - _mix((_mix((counter + low) & 0xFFFFFFFF) + high) & 0xFFFFFFFF)
     for start in range(0, rows, BLOCK):
         row = start + lane
         score = tl.load(scores + row, row < rows, 0.0)
