@@ -17,7 +17,16 @@ from benchmarks.tasks import GLUE_FIELDS
 
 DOCS = Path(__file__).parent.parent / "docs"
 Table = list[Sequence[str]]
-_TRAINING = ("task", "variant", "score", "final loss", "against exact", "saved share", "steps to equal loss", "time to equal loss")
+_TRAINING = (
+    "task",
+    "variant",
+    "score",
+    "final loss",
+    "against exact",
+    "saved share",
+    "steps to equal loss",
+    "time to equal loss",
+)
 
 
 def _read(name: str) -> list[Record]:
@@ -107,7 +116,9 @@ def main() -> None:
         page.write_text(
             re.sub(r"<!-- (\S+) -->.*?<!-- end -->", _markdown, text, flags=re.S), "utf-8"
         )
-    plots.time_against_memory([_read("speed-gpu"), _read("speed")], DOCS / "time-against-memory.png")
+    plots.time_against_memory(
+        [_read("speed-gpu"), _read("speed")], DOCS / "time-against-memory.png"
+    )
     plots.variances(_read("variance"), DOCS / "variances.png")
 
 
