@@ -30,7 +30,9 @@ def time_against_memory(machines: list[list[Record]], path: Path) -> None:
             ours = run["variant"].startswith("rmm")
             label = run["variant"].replace("memory_", "").replace("sketch=", "").replace(",", ", ")
             axes.plot(*point, "o" if ours else "s", color="tab:blue" if ours else "dimgray")
-            axes.annotate(label, point, (5, -10 if ours else 3), textcoords="offset points", fontsize=8)
+            axes.annotate(
+                label, point, (5, -10 if ours else 3), textcoords="offset points", fontsize=8
+            )
         axes.set(xlabel="peak memory / Inductor's", ylabel="step time / Inductor's", xlim=(0, 1.6))
         axes.set_title(f"{workload}: {runs[0]['hardware'] if runs else ''}", fontsize=10)
         axes.grid(alpha=0.3)
