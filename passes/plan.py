@@ -8,7 +8,6 @@ from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-import torch
 from torch.fx import Node
 
 from rmm_fx import _torch
@@ -19,10 +18,10 @@ from rmm_fx.passes.find import Layer
 from rmm_fx.passes.joint import Joint
 from rmm_fx.passes.ledger import Ledger
 from rmm_fx.report import Reason
-from rmm_fx.sketches.estimator import MOST_SHARERS, Compact, Settings, uses_triton
+from rmm_fx.sketches.estimator import MOST_SHARERS, Settings, summary_bytes, uses_triton
 from rmm_fx.sketches.table import AUTO, EXACT, IMPORTANCE
 
-_LARGE_BATCH = 16384
+_LARGE_BATCH, _HUGE_BATCH = 2**14, 2**26
 
 
 @dataclass(frozen=True)
@@ -105,7 +104,12 @@ def _groups(joint: Joint, layers: Sequence[Layer], weights: Mapping[int, Weight]
         owner = weight.owners[nearest_caller([owner.name for owner in weight.owners], layer.path)]
         shape = layer.output_grad.width, layer.activation.width
         head = layer.weight in embedded or (layer.last and rules.is_head(shape, vocabularies))
-        settings, reason = _settle(layer, owner, head, weight.replicated)
+        settings, reason = rules.settle(owner, shape, head)
+        if settings.sketch != EXACT and (obstacle := _obstacle(layer, settings, weight)):
+            settings, reason = rules.left_alone(settings), obstacle
+        elif layer.offsets is not None and reason is None:
+            # Centring needs each expert's column sums, which would cost another grouped matmul.
+            settings = dataclasses.replace(settings, sketch=IMPORTANCE, center=False, rank=0)
         previous = groups[-1] if groups else None
         if (
             previous
@@ -120,28 +124,18 @@ def _groups(joint: Joint, layers: Sequence[Layer], weights: Mapping[int, Weight]
     return groups
 
 
-def _settle(
-    layer: Layer, owner: Owner, head: bool, replicated: bool
-) -> tuple[Settings, Reason | None]:
-    settings, rows = owner.settings, layer.activation.rows
-    reason = rules.reason_to_stay_exact(owner, head)
-    if reason is None:
-        if _torch.depends_on_data(rows):
-            reason = Reason.DATA_DEPENDENT
-        elif replicated:
-            reason = Reason.REPLICATED
-        elif _torch.known(rows <= settings.min_rows):
-            reason = Reason.FEW_ROWS
-        elif layer.offsets is not None and settings.sketch not in (AUTO, IMPORTANCE):
-            reason = Reason.GROUPED
-    if reason is not None:
-        return dataclasses.replace(settings, sketch=EXACT), reason
-    if settings.ratio == 1:
-        return dataclasses.replace(settings, sketch=IMPORTANCE), Reason.RATIO_ONE
-    if layer.offsets is not None:
-        # Centring needs each expert's column sums, which would cost another grouped matmul.
-        return dataclasses.replace(settings, sketch=IMPORTANCE, center=False, rank=0), None
-    return settings, None
+def _obstacle(layer: Layer, settings: Settings, weight: Weight) -> Reason | None:
+    """What keeps a layer exact whatever the policy says."""
+    rows = layer.activation.rows
+    if _torch.depends_on_data(rows):
+        return Reason.DATA_DEPENDENT
+    if weight.replicated:
+        return Reason.REPLICATED
+    if _torch.known(rows <= settings.min_rows):
+        return Reason.FEW_ROWS
+    if layer.offsets is not None and settings.sketch not in (AUTO, IMPORTANCE):
+        return Reason.GROUPED
+    return None
 
 
 def _place(
@@ -187,7 +181,7 @@ def _rebuilt(stored: Node, groups: list[Group], ledger: Ledger) -> list[Group] |
     """Enter a cheap way to compute `stored` again, if there is one, and return the groups on it."""
     machine = cost.machine_for(nodes.value(stored))
     size = nodes.nbytes(stored)
-    exact = all(group.reason is Reason.NO_GAIN for group in groups)
+    exact = all(group.reason in (Reason.NO_GAIN, Reason.NARROW) for group in groups)
     if exact and size < 2 * machine.launch * machine.bandwidth:
         return None
 
@@ -221,7 +215,7 @@ def _is_attention_product(node: Node, ledger: Ledger) -> bool:
 def _unless_too_small(group: Group) -> Group:
     if group.reason or group.settings.sketch != AUTO or pays(group):
         return group
-    exact = dataclasses.replace(group.settings, ratio=1)
+    exact = rules.only_rebuilt(group.settings)
     return dataclasses.replace(group, settings=exact, reason=Reason.NO_GAIN)
 
 
@@ -252,31 +246,18 @@ def _worth_replacing(group: Group) -> bool:
 
 
 def _summary_bytes(group: Group) -> int:
-    """About what `estimator.summarise` keeps. Where the row count varies, for a large batch."""
-    activation, settings = group.layers[0].activation, group.settings
+    """Where the row count varies, these rows' share of the bytes for a huge batch."""
     if group.reason:
         return 0
-    size, rows = nodes.nbytes(activation.node), _torch.hint(activation.rows)
-    fixed = isinstance(activation.rows, int)
-    share = settings.rows_kept(rows) / rows if fixed else 1 / settings.thinning
-    # The key, the centre and the directions; then each row's coordinates, and its norm or scale.
-    whole = 8 + 4 * (settings.center + settings.rank) * activation.width * group.layers[0].experts
-    small = whole * fixed + 4 * rows * settings.rank
-    if settings.sketch == IMPORTANCE:
-        return small + 4 * rows
-    if isinstance(settings, Compact):
-        elements = size // nodes.value(activation.node).element_size()
-        return small + round(share * (elements + 4 * rows))
-    scaled = nodes.value(activation.node).dtype == torch.float16
-    return small + round(share * (size + 4 * rows * scaled))
+    activation = group.layers[0].activation
+    rows, width = _torch.hint(activation.rows), activation.width * group.layers[0].experts
+    batch = rows if isinstance(activation.rows, int) else _HUGE_BATCH
+    dtype = nodes.value(activation.node).dtype
+    return round(summary_bytes(batch, width, dtype, group.settings) * rows / batch)
 
 
 def _resolved(group: Group, where: Input) -> Group:
-    settings = group.settings
-    if settings.sketch == AUTO and where is Input.REPLACED:
-        settings = Compact.like(settings)
-    elif settings.sketch == AUTO:
-        settings = dataclasses.replace(settings, sketch=IMPORTANCE)
+    settings = rules.resolve_auto(group.settings, where is Input.REPLACED)
     return dataclasses.replace(group, settings=settings, input=where)
 
 

@@ -2,18 +2,45 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Collection
 
 from rmm_fx.names import Owner
 from rmm_fx.report import Reason
-from rmm_fx.sketches.table import EXACT
+from rmm_fx.sketches.estimator import Compact, Settings
+from rmm_fx.sketches.table import AUTO, EXACT, IMPORTANCE
 
 
-def reason_to_stay_exact(owner: Owner, head: bool) -> Reason | None:
-    if owner.settings.sketch == EXACT:
-        return Reason.POLICY
+def settle(owner: Owner, shape: tuple[int, int], head: bool) -> tuple[Settings, Reason | None]:
+    """A layer's settings, and the reason if they give an exact gradient."""
+    settings = owner.settings
+    if settings.sketch == EXACT:
+        return settings, Reason.POLICY
     # Each row of a head's gradient comes from the few tokens that are that word.
-    return Reason.HEAD if head and not owner.by_rule else None
+    if head and not owner.by_rule:
+        return left_alone(settings), Reason.HEAD
+    if settings.ratio == 1:
+        return only_rebuilt(settings), Reason.RATIO_ONE
+    if settings.sketch == AUTO and not owner.by_rule and not is_wide(shape):
+        return only_rebuilt(settings), Reason.NARROW
+    return settings, None
+
+
+def left_alone(settings: Settings) -> Settings:
+    """An exact gradient, from what Inductor saves."""
+    return dataclasses.replace(settings, sketch=EXACT)
+
+
+def only_rebuilt(settings: Settings) -> Settings:
+    """An exact gradient, from an input that is freed if backward can rebuild it."""
+    return dataclasses.replace(settings, sketch=IMPORTANCE, ratio=1)
+
+
+def resolve_auto(settings: Settings, stored: bool) -> Settings:
+    """`stored` tells that a sketch is to be saved in the input's place."""
+    if settings.sketch != AUTO:
+        return settings
+    return Compact.like(settings) if stored else dataclasses.replace(settings, sketch=IMPORTANCE)
 
 
 def is_head(shape: tuple[int, int], vocabularies: Collection[int]) -> bool:
@@ -23,6 +50,9 @@ def is_head(shape: tuple[int, int], vocabularies: Collection[int]) -> bool:
 
 
 def is_wide(shape: tuple[int, int]) -> bool:
-    """Whether an input is worth a stored sketch's extra noise. That of `lora_B` is not."""
+    """Whether an input is worth a sketch.
+
+    That of `lora_B` is not: it takes few bytes, and its matmul is as quick as a read of `Y`.
+    """
     outputs, inputs = shape
     return inputs > 64 or 4 * inputs >= outputs

@@ -7,7 +7,6 @@ after     q, k = self.rmm_0(x, (), self.q.weight, self.q.bias, self.k.weight, se
 from __future__ import annotations
 
 import copy
-import dataclasses
 import operator
 from collections import defaultdict
 from dataclasses import dataclass
@@ -25,8 +24,8 @@ from rmm_fx.passes.exported import replace_export_checks
 from rmm_fx.passes.producers import call_name, changes_in_place, origin_of
 from rmm_fx.policy import Policy
 from rmm_fx.report import LayerReport, Reason, Report
-from rmm_fx.sketches.estimator import Compact, Settings
-from rmm_fx.sketches.table import AUTO, EXACT, IMPORTANCE
+from rmm_fx.sketches.estimator import Settings
+from rmm_fx.sketches.table import EXACT, IMPORTANCE
 
 
 @dataclass(frozen=True)
@@ -64,14 +63,13 @@ def rewrite_traced(
         head = any(weight is table for table in tables) or (
             call.node not in inner and rules.is_head(shape, [len(table) for table in tables])
         )
-        reason = rules.reason_to_stay_exact(owner, head)
-        settings = dataclasses.replace(owner.settings, sketch=EXACT) if reason else owner.settings
+        settings, reason = rules.settle(owner, shape, head)
         layers.append(
             LayerReport(
                 owner.name, shape, settings.sketch, 1 if reason else settings.ratio, reason=reason
             )
         )
-        if reason is None:
+        if settings.sketch != EXACT:
             groups[call.input, epochs[call.node], settings].append(call)
 
     found = {id(_attribute(result, call.weight)) for call in calls} | set(map(id, tables))
@@ -186,21 +184,10 @@ def _module_for(
 ) -> tuple[SketchedLinears, list[Node]]:
     origin = origin_of(group[0].input, module, lambda node: epochs[node] == epochs[group[0].node])
     wide = all(rules.is_wide(_shape(module, call)) for call in group)
-    stored = wide and not origin.held and origin.rebuild is None
-    if settings.sketch == AUTO and settings.ratio > 1 and stored:
-        settings = Compact.like(settings)
-    elif settings.sketch == AUTO or settings.ratio == 1:
-        settings = dataclasses.replace(settings, sketch=IMPORTANCE)
+    settings = rules.resolve_auto(settings, wide and not origin.held and origin.rebuild is None)
     rebuild = origin.rebuild if settings.sketch == IMPORTANCE else None
     transposed = tuple(call.transposed for call in group)
-    replacement = SketchedLinears(
-        policy,
-        settings,
-        stream,
-        transposed,
-        origin.held,
-        rebuild,
-    )
+    replacement = SketchedLinears(policy, settings, stream, transposed, origin.held, rebuild)
     return replacement, list(origin.sources) if rebuild else []
 
 

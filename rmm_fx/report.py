@@ -21,6 +21,7 @@ class Reason(enum.StrEnum):
     FEW_ROWS = "no more rows than min_rows; use a larger batch or lower min_rows"
     HEAD = "a vocabulary-sized output head; match it with a layers rule to sketch it"
     NO_GAIN = "too small for a sketch to save time on this GPU; name a sketch to force one"
+    NARROW = "its input is too narrow to gain from a sketch; name a sketch to force one"
     DATA_DEPENDENT = "its row count depends on the data"
     REPLICATED = "tensor-parallel ranks each hold a copy, and their gradients must agree"
     GROUPED = "grouped experts take only the importance sketch"

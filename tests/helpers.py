@@ -4,8 +4,11 @@ import sys
 from pathlib import Path
 
 import torch
+from functorch.compile import aot_module, nop
 from torch import nn
+from torch.utils.checkpoint import checkpoint
 
+import rmm_fx
 from benchmarks.bias import LIMIT, bias_score
 
 DEVICE = "cuda" if torch.cuda.is_available() else "cpu"
@@ -20,6 +23,15 @@ def rmm(model, dynamic=None, **options):
         dynamic=dynamic,
         options={"compiler": "aot_eager", "min_rows": 8, **options},
     )
+
+
+def through_functorch(model, dynamic=False, **policy):
+    partition = rmm_fx.partitioner(rmm_fx.Policy(min_rows=8, **policy))
+    return aot_module(model, fw_compiler=nop, partition_fn=partition, dynamic=dynamic)
+
+
+def through_apply(model, **policy):
+    return rmm_fx.apply(torch.fx.symbolic_trace(model), rmm_fx.Policy(min_rows=8, **policy))
 
 
 def mlp(activation=nn.GELU, width=16, dropout=0.0):
@@ -57,6 +69,10 @@ class Stack(nn.Module):
         return x
 
 
+def checkpointed(block, x):
+    return checkpoint(block, x, use_reentrant=False)
+
+
 def randn(*shape, **keywords):
     return torch.randn(*shape, device=DEVICE, **keywords)
 
@@ -82,6 +98,11 @@ def close(a, b):
     return bias_score(torch.stack([a, a]), b) < LIMIT
 
 
+def varies(samples):
+    """Two draws from a few hundred rows are the same about once in a hundred, so look at four."""
+    return not all(close(sample, samples[0]) for sample in samples[1:4])
+
+
 def noisy_names(model, run, x, reference=None):
     """Which of the results differ from eager's."""
     exact, found = gradients(model, reference or model, x), gradients(model, run, x)
@@ -95,9 +116,7 @@ def assert_sketches(model, run, x, expected, draws=100, reference=None):
     for name, wanted in exact.items():
         column = [sample[name] for sample in samples]
         if name in expected:
-            assert not all(close(value, column[0]) for value in column[1:4]), (
-                f"{name} does not vary"
-            )
+            assert varies(column), f"{name} does not vary"
             assert_unbiased(column, wanted)
         else:
             assert close(column[0], wanted), f"{name} is not exact"

@@ -4,7 +4,6 @@ import copy
 
 import pytest
 import torch
-from functorch.compile import aot_module, nop
 from torch import nn
 from torch._dynamo.utils import counters
 from torch._inductor.custom_graph_pass import CustomGraphPass
@@ -12,7 +11,7 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 import rmm_fx
 from rmm_fx import _torch
 from rmm_fx.diagnostics.memory import saved_bytes, saved_tensors
-from rmm_fx.sketches import estimator, sampling
+from rmm_fx.sketches import opaque
 from tests.helpers import (
     DEVICE,
     NOISY_SKETCHES,
@@ -27,18 +26,10 @@ from tests.helpers import (
     randn,
     rmm,
     rng_state,
+    through_apply,
+    through_functorch,
     weights_of,
 )
-
-
-def through_functorch(model, **policy):
-    return aot_module(
-        model, fw_compiler=nop, partition_fn=rmm_fx.partitioner(rmm_fx.Policy(min_rows=8, **policy))
-    )
-
-
-def through_apply(model, **policy):
-    return rmm_fx.apply(torch.fx.symbolic_trace(model), rmm_fx.Policy(min_rows=8, **policy))
 
 
 @pytest.mark.parametrize("sketch", ["auto", *NOISY_SKETCHES])
@@ -59,9 +50,9 @@ def test_through_inductor_with_odd_transposed_and_varying_inputs(sketch, rank):
     assert not noisy_names(model, compiled, randn(16, 5).T)
 
 
-def test_sampling_that_inductor_compiles_as_it_does_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(estimator, "_sampling_steps", lambda _: (sampling.moments, sampling.draw))
-    model = mlp()[:2]
+def test_sketches_that_inductor_compiles_as_it_does_on_a_gpu(monkeypatch):
+    monkeypatch.setattr(opaque, "_on_cpu", lambda _: False)
+    model = mlp(nn.ReLU)
     compiled = rmm(model, dynamic=True, compiler="inductor", fx_graph_cache=False)
     assert_sketches(model, compiled, randn(131, 16), weights_of(model))
     assert not noisy_names(model, compiled, randn(5, 16))
@@ -136,6 +127,17 @@ def test_never_saves_more_than_inductor_but_for_the_seed(sketch, activation):
     assert all(layer.sketched and sketch in (layer.sketch, "auto") for layer in report.layers)
     assert report.saved_bytes <= report.inductor_saved_bytes + 8
     assert_sketches(model, rmm(model, sketch=sketch, ratio=1.1), x, weights_of(model), draws=40)
+
+
+@pytest.mark.parametrize("interface", [rmm, through_apply])
+@pytest.mark.parametrize(
+    ("policy", "sketched"),
+    [({}, False), ({"sketch": "importance"}, True), ({"layers": {"1": {}}}, True)],
+)
+def test_auto_leaves_a_narrow_input_exact_unless_asked(interface, policy, sketched):
+    model = nn.Sequential(nn.Linear(64, 8), nn.Linear(8, 64)).to(DEVICE)
+    noisy = noisy_names(model, interface(model, **policy), randn(256, 64))
+    assert noisy == ({"0.weight", "1.weight"} if sketched else {"0.weight"})
 
 
 def test_ratio_one_is_exact_and_still_saves_memory():

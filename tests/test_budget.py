@@ -5,13 +5,12 @@ import itertools
 import pytest
 import torch
 from torch import nn
-from torch.utils.checkpoint import checkpoint
 
 import rmm_fx
 from benchmarks import architectures
 from rmm_fx import Policy, RMMWarning
 from rmm_fx.diagnostics.memory import peak_bytes, saved_bytes
-from tests.helpers import DEVICE, Stack, close, gradients, randn, rmm
+from tests.helpers import DEVICE, Stack, checkpointed, close, gradients, randn, rmm
 from tests.test_randomness import assert_right_under_dropout
 
 
@@ -37,7 +36,7 @@ def test_saved_bytes_and_peak_fall_with_the_budget_down_to_checkpointing():
         )
         peaks.append(peak_of(model, compiled, x))
     assert all(lower < higher for higher, lower in itertools.pairwise(peaks)), peaks
-    model.call = lambda block, x: checkpoint(block, x, use_reentrant=False)
+    model.call = checkpointed
     assert peaks[-1] <= 1.1 * peak_of(model, rmm(model, ratio=1), x)
 
 

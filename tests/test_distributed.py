@@ -20,10 +20,12 @@ import rmm_fx
 from tests.helpers import (
     Stack,
     assert_unbiased,
+    checkpointed,
     close,
     gradients,
     python,
     rmm,
+    varies,
 )
 
 RULE = {"layers.1": {"sketch": "exact"}}
@@ -36,13 +38,15 @@ def equal_on_both_ranks(tensor):
     return close(*both)
 
 
+def whole(tensor):
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
+
+
 def assert_right(model, run, reference, x, sketched):
     exact = gradients(reference, reference, x)
     samples = [gradients(model, run, x) for _ in range(40)]
     for name, wanted in exact.items():
-        column = [
-            s[name].full_tensor() if isinstance(s[name], DTensor) else s[name] for s in samples
-        ]
+        column = [whole(sample[name]) for sample in samples]
         assert equal_on_both_ranks(column[0]), name
         assert close(column[0], wanted) == (name not in sketched), name
         assert_unbiased(column, wanted)
@@ -75,10 +79,7 @@ def ddp_around_a_compiled_model(model, x):
 
 def fsdp_block_by_block(model, x):
     reference = copy.deepcopy(model)
-    for block in model.layers:
-        block.compile(backend="rmm", options={"layers": RULE, "compiler": "aot_eager"})
-        fully_shard(block)
-    assert_right(model, fully_shard(model), reference, x, SKETCHED)
+    assert_right(model, sharded(model), reference, x, SKETCHED)
 
 
 def fsdp_compiled_whole(model, x):
@@ -105,6 +106,43 @@ def tensor_parallel_block_by_block(model, x):
             parallelize_module(block, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
         block.compile(backend="rmm", options={"compiler": "aot_eager"})
     assert_right(model, model, reference, x, SKETCHED)
+
+
+def combined(wrap):
+    """A scenario with a rule, checkpointing, autocast and varying shapes at once."""
+
+    def scenario(model, x):
+        model.call = checkpointed
+        autocast = torch.autocast("cpu", torch.bfloat16)
+        reference, run = copy.deepcopy(model), autocast(wrap(model))
+        for rows in (128, 90):
+            samples = [gradients(model, run, x[:rows]) for _ in range(24)]
+            for name, wanted in gradients(reference, autocast(reference), x[:rows]).items():
+                column = [whole(sample[name]) for sample in samples]
+                assert equal_on_both_ranks(column[0]), name
+                assert varies(column) == (name in SKETCHED), name
+                assert_unbiased(column, wanted.bfloat16())
+
+    scenario.__name__ = f"combined_{wrap.__name__}"
+    return scenario
+
+
+def replicated(model):
+    return rmm(nn.parallel.DistributedDataParallel(model), layers=RULE)
+
+
+def sharded(model):
+    for block in model.layers:
+        block.compile(backend="rmm", options={"layers": RULE, "compiler": "aot_eager"})
+        fully_shard(block)
+    return fully_shard(model)
+
+
+def split(model):
+    mesh = init_device_mesh("cpu", (2,))
+    for block in model.layers:
+        parallelize_module(block, mesh, {"up": ColwiseParallel(), "down": RowwiseParallel()})
+    return rmm(model, layers=RULE)
 
 
 def gathered_weight(model, x):
@@ -135,6 +173,7 @@ SCENARIOS = [
     tensor_parallel,
     tensor_parallel_block_by_block,
     gathered_weight,
+    *map(combined, (replicated, sharded, split)),
 ]
 
 

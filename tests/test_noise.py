@@ -86,6 +86,20 @@ def test_calibrate_meets_the_limit_and_uses_the_room_it_has(tmp_path, capsys):
     assert len(noisy_names(model, rmm(model, policy=tmp_path / "calibrated.toml"), batches[0])) == 4
 
 
+def test_a_calibrated_policy_outlasts_inputs_of_low_rank():
+    model, spread = nn.Sequential(nn.LayerNorm(256), nn.Linear(256, 1024)).to(DEVICE), randn(2, 256)
+    young = randn(1024, 2) @ spread + 0.01 * randn(1024, 256)
+    grown = randn(1024, 2) @ spread + 0.5 * randn(1024, 256)
+    target = randn(1024, 1024)
+
+    def loss(model, x):
+        return (model(x) * target).sum()
+
+    policy = rmm_fx.calibrate(model, loss, [young], max_noise=0.25, progress=False)
+    (layer,) = rmm_fx.gradient_noise(model, loss, [grown], policy).layers
+    assert 0 < layer.noise <= 0.25
+
+
 @pytest.mark.parametrize(
     ("call", "message"),
     [

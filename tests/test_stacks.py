@@ -11,8 +11,20 @@ import transformers
 
 import rmm_fx
 from benchmarks import architectures
+from rmm_fx import Reason
 from rmm_fx.diagnostics.memory import saved_bytes
-from tests.helpers import DEVICE, Stack, close, noisy_names, python, randn, rmm, weights_of
+from tests.helpers import (
+    DEVICE,
+    Stack,
+    checkpointed,
+    close,
+    noisy_names,
+    python,
+    randn,
+    rmm,
+    varies,
+    weights_of,
+)
 
 OPTIONS = {"compiler": "aot_eager", "layers": {"*.layers.0.mlp": {"sketch": "exact"}}}
 
@@ -24,13 +36,13 @@ def _forget_accelerates_global_state(monkeypatch):
 
 
 def varying(model, loss):
-    """The parameters whose gradient differs between two passes over one batch."""
+    """The parameters whose gradient differs between passes over one batch."""
     passes = []
-    for _ in range(2):
+    for _ in range(3):
         model.zero_grad()
         loss().backward()
         passes.append({name: p.grad for name, p in model.named_parameters() if p.grad is not None})
-    return {name for name, gradient in passes[0].items() if not close(gradient, passes[1][name])}
+    return {name for name in passes[0] if varies([found[name] for found in passes])}
 
 
 def expected(model):
@@ -87,18 +99,52 @@ def test_lora_sketches_adapters_from_the_first_block_and_saves_memory(dropout):
     )
     model = peft.get_peft_model(model, config)
     report = rmm_fx.explain(model, **batch)
-    assert all(layer.sketched == ("lora_" in layer.name) for layer in report.layers)
+    sketched = {f"{layer.name}.weight" for layer in report.layers if layer.sketched}
+    narrow = {f"{layer.name}.weight" for layer in report.layers if layer.reason is Reason.NARROW}
+    assert sketched | narrow == {name for name, p in model.named_parameters() if p.requires_grad}
+    assert narrow
+    assert all("lora_B" in name for name in narrow)
     compiled = rmm(model)
     assert saved_bytes(model, lambda: compiled(**batch)) < 0.8 * report.inductor_saved_bytes
     if not dropout:
-        trainable = {name for name, weight in model.named_parameters() if weight.requires_grad}
-        assert varying(model, lambda: compiled(**batch).loss) == trainable
+        assert varying(model, lambda: compiled(**batch).loss) == sketched
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_trainer_with_checkpointing_autocast_and_varying_lengths(tmp_path, lora):
+    """Trainer runs the model through Accelerate, so this covers both."""
+    model, batch = architectures.build("llama", DEVICE)
+    if lora:
+        config = peft.LoraConfig(r=32, target_modules="all-linear", init_lora_weights=False)
+        model = peft.get_peft_model(model, config)
+    model.compile(backend="rmm", options=OPTIONS)
+    rows = [
+        {key: value[row, :length].cpu() for key, value in batch.items()}
+        for length in (24, 20, 28)
+        for row in range(8)
+    ]
+    arguments = transformers.TrainingArguments(
+        tmp_path,
+        num_train_epochs=1,
+        train_sampling_strategy="sequential",
+        gradient_checkpointing=True,
+        bf16=True,
+        use_cpu=DEVICE == "cpu",
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+    )
+    transformers.Trainer(model, arguments, train_dataset=rows).train()
+    trained = {name for name in expected(model) if model.get_parameter(name).requires_grad}
+    assert len(trained) == (22 if lora else 11)
+    shorter = {key: value[:, :22].contiguous() for key, value in batch.items()}
+    assert varying(model.train(), lambda: model(**shorter, use_cache=False).loss) == trained
 
 
 class Lit(lightning.LightningModule):
-    def __init__(self):
+    def __init__(self, **stack):
         super().__init__()
-        self.net, self.seen = Stack(2), []
+        self.net, self.seen = Stack(2, **stack), []
 
     def training_step(self, batch):
         return self.net(batch).square().mean()
@@ -112,19 +158,21 @@ class Lit(lightning.LightningModule):
 
 @pytest.mark.filterwarnings("ignore:.*(num_workers|many workers)")
 @pytest.mark.parametrize("whole", [False, True])
-def test_lightning(whole):
-    module, options = (
-        Lit(),
-        {"compiler": "aot_eager", "layers": {"*.layers.0": {"sketch": "exact"}}},
-    )
+@pytest.mark.parametrize(
+    ("precision", "stack"), [("32-true", {}), ("bf16-mixed", {"call": checkpointed})]
+)
+def test_lightning(whole, precision, stack):
+    module = Lit(**stack)
+    options = {"compiler": "aot_eager", "layers": {"*.layers.0": {"sketch": "exact"}}}
+    batches = [randn(128, 16).cpu(), *[randn(200, 16).cpu()] * 2]
     if not whole:
         module.net.compile(backend="rmm", options=options)
-    trainer = lightning.Trainer(max_epochs=1, devices=1, barebones=True)
+    trainer = lightning.Trainer(max_epochs=1, devices=1, barebones=True, precision=precision)
     trainer.fit(
         torch.compile(module, backend="rmm", options=options) if whole else module,
-        torch.utils.data.DataLoader([randn(128, 16).cpu()] * 2, batch_size=None),
+        torch.utils.data.DataLoader(batches, batch_size=None),
     )
-    first, second = module.seen
+    _, first, second = module.seen
     assert {name for name in first if not close(first[name], second[name])} == {
         "layers.1.up.weight",
         "layers.1.down.weight",

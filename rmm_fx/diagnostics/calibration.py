@@ -21,6 +21,8 @@ _RATIOS = (16, 8, 4, 3, 2, 1.5)
 _RANK = 16
 # Principal directions cost three thin matmuls, each as slow as one of about this inner size.
 _THIN_MATMUL = 48
+# The least share of a sketch's noise that principal directions are taken to leave.
+_LEFT_BY_DIRECTIONS = 0.2
 
 
 def calibrate(
@@ -33,6 +35,7 @@ def calibrate(
 ) -> Policy:
     """A policy under which no layer's sketch variance passes `max_noise` times its minibatch's.
 
+    The limit has a margin for centring and principal directions, which help less as a model learns.
     A layer that no sketch suits, or that the batches do not reach, gets `ratio=1`: its gradient is
     exact, and its input is still freed wherever backward can rebuild it. The model, its gradients
     and the random number generators are left as they were.
@@ -40,7 +43,7 @@ def calibrate(
     if isinstance(max_noise, bool) or not isinstance(max_noise, numbers.Real) or not max_noise >= 0:
         raise ValueError(f"max_noise must be a number from 0 up, not {max_noise!r}")
     label = "rmm-fx: calibrating" if progress else None
-    tallies = tally(model, loss_fn, batches, Policy(), _candidates, label)
+    tallies = tally(model, loss_fn, batches, Policy(), _measured, label)
 
     rules: dict[str, dict[str, Any]] = {}
     for name, total in tallies.items():
@@ -75,9 +78,30 @@ def _prefixes(pattern: str) -> list[str]:
 def _suits(settings: Settings, siblings: list[Tally], max_noise: float) -> bool:
     # A gradient that is all zeros, as LoRA's first half has at the start, shows nothing.
     return all(
-        total.minibatch > 0 and settings in total.variances and total.noise(settings) <= max_noise
+        total.minibatch > 0
+        and settings in total.variances
+        and _lasting_noise(settings, total) <= max_noise
         for total in siblings
     )
+
+
+def _lasting_noise(settings: Settings, total: Tally) -> float:
+    """The noise to expect through training, and not just now.
+
+    That of a bare sketch changes little. But a young model's activations lie near their mean and a
+    few directions, so what those remove can shrink a hundredfold as it learns.
+    """
+    share = _LEFT_BY_DIRECTIONS if settings.rank else 1
+    return max(total.noise(settings), share * total.noise(_bare(settings)))
+
+
+def _bare(settings: Settings) -> Settings:
+    return dataclasses.replace(settings, center=False, rank=0)
+
+
+def _measured(group: Group) -> list[Settings]:
+    candidates = _candidates(group)
+    return list(dict.fromkeys([*candidates, *map(_bare, candidates)]))
 
 
 def _candidates(group: Group) -> list[Settings]:

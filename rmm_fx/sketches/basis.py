@@ -9,6 +9,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from rmm_fx.sketches.opaque import opaque_on_cpu
 from rmm_fx.sketches.projections import widen
 
 _CENTRE_ROWS = 64
@@ -21,7 +22,8 @@ def _subsample(x: Tensor, count: int) -> Tensor:
     return (torch.arange(count, device=x.device) * _STEP + 1) % x.shape[0]
 
 
-def centre(x: Tensor, squares: Tensor | None = None) -> Tensor:
+@opaque_on_cpu
+def centre(x: Tensor, squares: Tensor | None) -> Tensor:
     """A 1 x d mean, with each row weighted by 1 / norm. `squares` are the squared norms, if known.
 
     Language models have a few rows thousands of times larger than the rest. One of them in a plain

@@ -10,6 +10,7 @@ The joint pass traces these functions; the FX pass and the diagnostics call them
 
 from __future__ import annotations
 
+import functools
 import math
 import os
 from collections.abc import Callable, Sequence
@@ -100,6 +101,14 @@ def summarise(x: Tensor, settings: Settings, seed: Tensor, stream: int) -> Summa
     if isinstance(settings, Compact):
         return kept | storage.in_eight_bits(sketch, kept["key"], settings.min_rows, x)
     return kept | storage.in_type_of(sketch, x)
+
+
+@functools.cache
+def summary_bytes(rows: int, width: int, dtype: torch.dtype, settings: Settings) -> int:
+    """The bytes that `summarise` keeps of such an activation."""
+    x = torch.empty(rows, width, dtype=dtype, device="meta")
+    kept = summarise(x, settings, x.new_empty((), dtype=torch.int64), 0)
+    return sum(tensor.nbytes for tensor in kept.values())
 
 
 def factorise(
@@ -242,8 +251,6 @@ def uses_triton() -> bool:
 
 
 def _sampling_steps(y: Tensor) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    if y.device.type == "cpu":
-        return sampling.opaque_moments, sampling.opaque_draw
     if y.is_cuda and y.dtype != torch.float64 and uses_triton():
         from rmm_fx.sketches import kernels
 

@@ -10,7 +10,7 @@ from typing import Protocol, runtime_checkable
 import torch
 from torch import Tensor
 
-from rmm_fx.sketches.randomness import WORD, random_signs, random_words
+from rmm_fx.sketches.randomness import WORD, first_words, random_words, signs_of
 
 BLOCK_ROWS = 512
 _BLOCKS_AT_ONCE = 16
@@ -53,7 +53,7 @@ class CountSketch:
         position = torch.arange(stripes, device=x.device)[:, None] * k + torch.arange(
             k, device=x.device
         )
-        signs = random_signs(key, position) * (position < rows)
+        signs = signs_of(first_words(key, stripes * k)).view(stripes, k) * (position < rows)
         if isinstance(rows, int) and rows == stripes * k:
             striped = x.reshape(stripes, k, -1)
         else:
@@ -108,7 +108,7 @@ def gaussian(key: Tensor, first: Tensor, rows: int, k: int) -> Tensor:
 
 def rademacher(key: Tensor, first: Tensor, rows: int, k: int) -> Tensor:
     """Independent entries of +-1/sqrt(k)."""
-    return random_signs(key, _counters(first, k, rows)) / math.sqrt(k)
+    return signs_of(random_words(key, _counters(first, k, rows))) / math.sqrt(k)
 
 
 def dct(key: Tensor, first: Tensor, rows: int, k: int) -> Tensor:
@@ -130,4 +130,5 @@ def _subsample(key: Tensor, first: Tensor, rows: int, k: int) -> tuple[Tensor, T
     counters = _counters(first, 1, rows)
     shuffled = random_words(key, counters + rows).argsort(dim=-1, stable=True)
     position = torch.arange(rows, device=first.device)
-    return random_signs(key, counters) / math.sqrt(k), shuffled[..., :k].mT, position
+    signs = signs_of(random_words(key, counters))
+    return signs / math.sqrt(k), shuffled[..., :k].mT, position

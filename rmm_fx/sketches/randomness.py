@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, distributed
 
 from rmm_fx import _torch
+from rmm_fx.sketches.opaque import opaque_on_cpu
 
 WORD = 2**32
 _MASK = WORD - 1
@@ -75,6 +76,12 @@ def random_words(key: Tensor, counters: Tensor | int) -> Tensor:
     return _mix((_mix((counters + low) & _MASK) + high) & _MASK)
 
 
-def random_signs(key: Tensor, counters: Tensor) -> Tensor:
-    """-1.0 or 1.0 for each counter."""
-    return (random_words(key, counters) >> 31).float() * 2 - 1
+@opaque_on_cpu
+def first_words(key: Tensor, count: int) -> Tensor:
+    """`random_words` for the counters from 0 to `count` - 1."""
+    return random_words(key, torch.arange(count, device=key.device))
+
+
+def signs_of(words: Tensor) -> Tensor:
+    """-1.0 or 1.0 for each random word."""
+    return (words >> 31).float() * 2 - 1

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import functools
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from rmm_fx.sketches.opaque import opaque_on_cpu
 from rmm_fx.sketches.projections import column_sums, row_squares
 from rmm_fx.sketches.randomness import WORD, random_words
 
@@ -15,12 +19,20 @@ HEADROOM = 1 - 1e-4
 CENTRE_SHARE = 0.25
 
 
+@opaque_on_cpu
 def moments(output_grads: list[Tensor]) -> tuple[Tensor, Tensor]:
     """Squared row norms, one row for each of the gradients; and their column sums, side by side."""
     squares = torch.stack([row_squares(y) for y in output_grads])
     return squares, torch.cat([column_sums(y) for y in output_grads])
 
 
+def _empty_draw(
+    x_squares: Tensor, centre: Any, y_squares: Tensor, k: int, spare: int, seed: Tensor, stream: int
+) -> tuple[Tensor, Tensor]:
+    return seed.new_empty(k + spare), x_squares.new_empty(k + spare)
+
+
+@functools.partial(opaque_on_cpu, fake=_empty_draw)
 def draw(
     x_squares: Tensor,
     centre: Tensor | None,
@@ -63,22 +75,3 @@ def draw(
     used = (drawn < rows) & (slots < k)
     drawn = torch.where(used, drawn, rows - 1)
     return drawn, (torch.where(used, WORD / spans[drawn], 0) + poison).to(x_squares.dtype)
-
-
-# On the CPU each step runs as one operator: fusing them gains nothing, and takes long to compile.
-opaque_moments = torch.library.custom_op("rmm_fx::moments", moments, mutates_args=())
-opaque_moments.register_fake(moments)
-opaque_draw = torch.library.custom_op("rmm_fx::draw", draw, mutates_args=())
-
-
-@opaque_draw.register_fake
-def _(
-    x_squares: Tensor,
-    centre: Tensor | None,
-    y_squares: Tensor,
-    k: int,
-    spare: int,
-    seed: Tensor,
-    stream: int,
-) -> tuple[Tensor, Tensor]:
-    return seed.new_empty(k + spare), x_squares.new_empty(k + spare)

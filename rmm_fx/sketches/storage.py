@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from rmm_fx.sketches.projections import widen
-from rmm_fx.sketches.randomness import WORD, random_words
+from rmm_fx.sketches.randomness import WORD, first_words
 
 
 def in_type_of(sketch: Tensor, x: Tensor) -> dict[str, Tensor]:
@@ -20,9 +20,9 @@ def in_type_of(sketch: Tensor, x: Tensor) -> dict[str, Tensor]:
 def in_eight_bits(sketch: Tensor, key: Tensor, min_rows: int, x: Tensor) -> dict[str, Tensor]:
     """With a scale for each row, and rounded at random so that it stays unbiased."""
     k, width = sketch.shape
-    rows, columns = (torch.arange(size, device=key.device) for size in (k, width))
+    fractions = first_words(~key, width + k) / WORD
     # Sums of a row's and a column's offset are uniform and pairwise independent, which is enough.
-    offsets = random_words(~key, rows + width)[:, None] / WORD + random_words(~key, columns) / WORD
+    offsets = fractions[width:, None] + fractions[:width]
     scale = (sketch.abs().amax(1, keepdim=True) / 126).clamp(min=1e-30)
     kept = {"sketch": (sketch / scale + offsets.frac()).floor().to(torch.int8), "scale": scale}
     if not (isinstance(x.shape[0], int) and x.shape[0] > min_rows):
