@@ -1,4 +1,4 @@
-"""Train through the real backend, and record the score, the validation losses and the time.
+"""Train through the real backend, and record the score and the validation losses.
 
 Each finished run is added to the output file at once, and a run that is already there is skipped:
 start the same command again to resume. Besides the variants of `benchmarks.speed` there is
@@ -10,8 +10,6 @@ from __future__ import annotations
 import argparse
 import functools
 import math
-import statistics
-import time
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -68,6 +66,27 @@ def schedule(task: Task, seed: int, epochs: int | None) -> list[Tensor]:
     return steps
 
 
+def stepper(
+    task: Task, model: Callable[..., Any], steps: int, bf16: bool
+) -> Callable[[Batch], None]:
+    """A function that takes one step of that many, with the paper's optimizer and warm-up."""
+    task.model.train()
+    trainable = [weight for weight in task.model.parameters() if weight.requires_grad]
+    optimizer = torch.optim.AdamW(trainable, task.learning_rate, (0.9, 0.98), 1e-6, 0.1, fused=True)
+    rates = transformers.get_linear_schedule_with_warmup(optimizer, math.ceil(0.06 * steps), steps)
+
+    def step(batch: Batch) -> None:
+        loss = loss_of(model, batch, bf16)
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        rates.step()
+        if not loss.isfinite():
+            raise RuntimeError(f"the loss is not finite at step {rates.last_epoch}")
+
+    return step
+
+
 def train(
     task: Task,
     model: Callable[..., Any],
@@ -76,33 +95,18 @@ def train(
     bf16: bool,
     checkpoint: Callable[[int], dict[str, Any]],
     checkpoints: int,
-) -> results.Record:
-    """The paper's optimizer and warm-up. `checkpoint(step)` runs at even intervals."""
+) -> list[results.Record]:
+    """The results of `checkpoint(step)`, which runs at even intervals."""
     torch.manual_seed(seed)
     task.reset(task.model)
-    task.model.train()
-    trainable = [weight for weight in task.model.parameters() if weight.requires_grad]
-    optimizer = torch.optim.AdamW(trainable, task.learning_rate, (0.9, 0.98), 1e-6, 0.1, fused=True)
-    rates = transformers.get_linear_schedule_with_warmup(
-        optimizer, math.ceil(0.06 * len(steps)), len(steps)
-    )
+    take_step = stepper(task, model, len(steps), bf16)
     stops = {round(len(steps) * (part + 1) / checkpoints) for part in range(checkpoints)}
-    times, curve = [], []
+    curve = []
     for step, rows in enumerate(tqdm(steps, unit="step", mininterval=10), 1):
-        batch = task.batch(task.train, rows)
-        start = time.perf_counter()
-        loss = loss_of(model, batch, bf16)
-        loss.backward()
-        optimizer.step()
-        optimizer.zero_grad()
-        rates.step()
-        if not loss.isfinite():
-            raise RuntimeError(f"the loss is not finite at step {step}")
-        times.append(time.perf_counter() - start)
+        take_step(task.batch(task.train, rows))
         if step in stops:
             curve.append({"step": step, **checkpoint(step)})
-    # The median leaves out the steps that compile.
-    return {"step_seconds": statistics.median(times or [0]), "curve": curve}
+    return curve
 
 
 def calibrated_policy(task: Task, steps: list[Tensor], bf16: bool, after: int) -> rmm_fx.Policy:
@@ -110,6 +114,19 @@ def calibrated_policy(task: Task, steps: list[Tensor], bf16: bool, after: int) -
     train(task, task.model, steps[:after], 0, bf16, lambda _: {}, 1)
     batches = [task.batch(task.train, rows) for rows in steps[-2:]]
     return rmm_fx.calibrate(task.model, lambda model, batch: loss_of(model, batch, bf16), batches)
+
+
+def prepare(
+    task: Task, variant: str, steps: list[Tensor], bf16: bool, codegen: bool = True
+) -> tuple[Callable[..., Any], rmm_fx.Policy | None]:
+    """The task's model as the variant runs it, and the policy if one was calibrated."""
+    more: dict[str, Any] = {} if codegen else {"compiler": "aot_eager"}
+    if variant.startswith("calibrated="):
+        more["policy"] = calibrated_policy(task, steps, bf16, int(variant.partition("=")[2]))
+        variant = "rmm"
+    elif variant == "inductor" and not codegen:
+        variant = "eager"
+    return variants.prepare(task.model, variant, task.blocks, **more), more.get("policy")
 
 
 def add_task_arguments(parser: argparse.ArgumentParser) -> None:
@@ -121,6 +138,14 @@ def add_task_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--epochs", type=int)
     parser.add_argument("--fp32", action="store_true", help="without bf16 autocast")
     parser.add_argument("--device", default=results.default_device())
+
+
+def load_task(name: str, arguments: argparse.Namespace) -> tuple[Task, results.Record]:
+    """The task that `add_task_arguments` describes, and the fields that name it in a result."""
+    model = arguments.model or tasks.DEFAULT_MODELS[name]
+    task = tasks.build(name, model, arguments.data, arguments.examples)
+    task.model.to(arguments.device).train()
+    return task, {"task": name, "model": Path(model).name, "bf16": not arguments.fp32}
 
 
 def main() -> None:
@@ -141,34 +166,20 @@ def main() -> None:
 
 
 def _run_task(name: str, arguments: argparse.Namespace) -> None:
-    bf16, model_name = not arguments.fp32, arguments.model or tasks.DEFAULT_MODELS[name]
-    task = tasks.build(name, model_name, arguments.data, arguments.examples)
-    task.model.to(arguments.device)
-    more = {"compiler": "aot_eager"} if arguments.no_codegen else {}
+    task, identity = load_task(name, arguments)
+    bf16 = identity["bf16"]
     for variant in arguments.variants:
         model, policy = None, None
         for seed in range(arguments.seeds):
             steps = schedule(task, seed, arguments.epochs)
-            key = {
-                "task": name,
-                "model": Path(model_name).name,
-                "variant": variant,
-                "seed": seed,
-                "steps": len(steps),
-                "bf16": bf16,
-            }
+            key = {**identity, "variant": variant, "seed": seed, "steps": len(steps)}
             if any(key.items() <= record.items() for record in results.read(arguments.output)):
                 continue
             print(*key.values(), flush=True)
             if model is None:
                 torch.compiler.reset()
-                if variant.startswith("calibrated="):
-                    policy = calibrated_policy(task, steps, bf16, int(variant.partition("=")[2]))
-                    model = variants.prepare(task.model, "rmm", task.blocks, policy=policy, **more)
-                else:
-                    name_used = "eager" if more and variant == "inductor" else variant
-                    model = variants.prepare(task.model, name_used, task.blocks, **more)
-            record = train(
+                model, policy = prepare(task, variant, steps, bf16, not arguments.no_codegen)
+            curve = train(
                 task,
                 model,
                 steps,
@@ -178,15 +189,17 @@ def _run_task(name: str, arguments: argparse.Namespace) -> None:
                 _EVALUATIONS if not task.score else 3,
             )
             batch = task.batch(task.train, steps[0])
-            record["saved_bytes"] = saved_bytes(
-                task.model, functools.partial(loss_of, model, batch, bf16)
-            )
-            record["codegen"] = not arguments.no_codegen
-            record["hardware"] = results.hardware(torch.device(arguments.device))
+            forward = functools.partial(loss_of, model, batch, bf16)
+            record = {
+                "curve": curve,
+                "saved_bytes": saved_bytes(task.model, forward),
+                "codegen": not arguments.no_codegen,
+                "hardware": results.hardware(torch.device(arguments.device)),
+            }
             results.append(
                 arguments.output, key | record | ({"policy": policy.to_dict()} if policy else {})
             )
-            print(record["curve"][-1], flush=True)
+            print(curve[-1], flush=True)
 
 
 if __name__ == "__main__":

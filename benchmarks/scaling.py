@@ -76,24 +76,24 @@ def layers() -> Iterator[results.Record]:
 
         return timed
 
+    def compile_times(depth: int, budget: float | None) -> tuple[float, float]:
+        model, batch = architectures.build("llama", num_hidden_layers=depth)
+        spent.clear()
+        gc.collect()
+        with (
+            mock.patch.object(pipeline, "run", timing("all", pipeline.run)),
+            mock.patch.object(_torch, "min_cut", timing("stock", _torch.min_cut)),
+        ):
+            rmm_fx.explain(model, policy=rmm_fx.Policy(memory_budget=budget), **batch)
+        return spent["all"] - spent["stock"], spent["all"]
+
+    compile_times(1, None)
     for budget in (None, 0.3):
-        totals = []
-        for depth in (1, 4, 40):
-            model, batch = architectures.build("llama", num_hidden_layers=depth)
-            spent.clear()
-            with (
-                mock.patch.object(pipeline, "run", timing("all", pipeline.run)),
-                mock.patch.object(_torch, "min_cut", timing("stock", _torch.min_cut)),
-            ):
-                rmm_fx.explain(model, policy=rmm_fx.Policy(memory_budget=budget), **batch)
-            totals.append(dict(spent))
-        _, few, many = totals
-        own = (many["all"] - many["stock"]) / (few["all"] - few["stock"])
-        yield {
-            "memory_budget": budget,
-            "pass": own,
-            "with_stock_partitioner": many["all"] / few["all"],
-        }
+        rounds = [[compile_times(depth, budget) for depth in (4, 40)] for _ in range(3)]
+        own, both = (
+            statistics.median(many[part] / few[part] for few, many in rounds) for part in (0, 1)
+        )
+        yield {"memory_budget": budget, "pass": own, "with_stock_partitioner": both}
 
 
 def soak() -> Iterator[results.Record]:

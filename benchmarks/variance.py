@@ -85,9 +85,8 @@ def main() -> None:
     quality.add_task_arguments(parser)
     arguments = parser.parse_args()
 
-    bf16, model_name = not arguments.fp32, arguments.model or tasks.DEFAULT_MODELS[arguments.task]
-    task = tasks.build(arguments.task, model_name, arguments.data, arguments.examples)
-    task.model.to(arguments.device).train()
+    task, identity = quality.load_task(arguments.task, arguments)
+    bf16 = identity["bf16"]
     torch.manual_seed(0)
     task.reset(task.model)
     steps = quality.schedule(task, 0, arguments.epochs)
@@ -98,15 +97,10 @@ def main() -> None:
         checkpoint = functools.partial(measure, task, batches, bf16)
         curve = [{"step": 0, **checkpoint(0)}]
         if arguments.points:
-            curve += quality.train(task, task.model, steps, 0, bf16, checkpoint, arguments.points)[
-                "curve"
-            ]
+            curve += quality.train(task, task.model, steps, 0, bf16, checkpoint, arguments.points)
         record = {"curve": curve}
     hardware = results.hardware(torch.device(arguments.device))
-    results.append(
-        arguments.output,
-        {"task": arguments.task, "model": Path(model_name).name, "hardware": hardware, **record},
-    )
+    results.append(arguments.output, {**identity, "hardware": hardware, **record})
 
 
 if __name__ == "__main__":

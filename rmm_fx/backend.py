@@ -82,6 +82,9 @@ def compile_with(
 ) -> Callable[..., Any]:
     _torch.accept_as_partitioner(type(partitioner))
     config = {**options.inductor, "custom_partitioner_fn": partitioner}
+    if options.policy.memory_budget is not None:
+        # Or Inductor holds one block's largest dead buffers all through the next, for reuse.
+        config.setdefault("allow_buffer_reuse", False)
     return COMPILERS[options.compiler](graph, inputs, config)
 
 

@@ -20,7 +20,7 @@ from rmm_fx.passes.plan import Group
 from rmm_fx.policy import Policy, PolicyLike, as_policy
 from rmm_fx.report import format_table
 from rmm_fx.sketches.estimator import Settings
-from rmm_fx.sketches.projections import widen
+from rmm_fx.sketches.sums import widen
 from rmm_fx.sketches.table import EXACT
 
 

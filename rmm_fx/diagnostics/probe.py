@@ -26,7 +26,7 @@ from rmm_fx.passes.rewrite import as_rows, weight_gradient
 from rmm_fx.policy import Policy
 from rmm_fx.sketches import estimator
 from rmm_fx.sketches.estimator import Settings
-from rmm_fx.sketches.projections import widen
+from rmm_fx.sketches.sums import widen
 
 LossFunction = Callable[[Any, Any], Tensor]
 

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from rmm_fx.sketches.opaque import opaque_on_cpu
-from rmm_fx.sketches.projections import widen
+from rmm_fx.sketches.sums import widen
 
 _CENTRE_ROWS = 64
 _DIRECTION_ROWS = 512

@@ -22,7 +22,8 @@ import torch
 from torch import Tensor
 
 from rmm_fx.sketches import basis, sampling, storage, table
-from rmm_fx.sketches.projections import CountSketch, column_sums, row_squares, widen
+from rmm_fx.sketches.projections import CountSketch
+from rmm_fx.sketches.sums import column_sums, row_squares, widen
 
 Summary = dict[str, Tensor]
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from rmm_fx.sketches.randomness import WORD, first_words, random_words, signs_of
+from rmm_fx.sketches.sums import widen
 
 BLOCK_ROWS = 512
 _BLOCKS_AT_ONCE = 16
@@ -22,25 +23,6 @@ class Projection(Protocol):
 
     def project(self, x: Tensor, k: int, key: Tensor) -> Tensor:
         """`S^T x`, k x d, for a B x d `x` with k < B. `S` depends on B, k and `key` alone."""
-
-
-def widen(x: Tensor) -> Tensor:
-    """`x` in the precision that sums are taken in."""
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def row_squares(x: Tensor) -> Tensor:
-    """The squared norm of each row."""
-    return widen(torch.linalg.vector_norm(x, dim=1, dtype=_roomy(x))).square()
-
-
-def column_sums(x: Tensor) -> Tensor:
-    return widen(x.sum(0, dtype=_roomy(x)))
-
-
-def _roomy(x: Tensor) -> torch.dtype:
-    # torch sums bf16 in fp32 anyway, and asking it to would first copy the whole tensor.
-    return torch.float32 if x.dtype == torch.float16 else x.dtype
 
 
 @dataclass(frozen=True)

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor
 
 from rmm_fx.sketches.opaque import opaque_on_cpu
-from rmm_fx.sketches.projections import column_sums, row_squares
 from rmm_fx.sketches.randomness import WORD, random_words
+from rmm_fx.sketches.sums import column_sums, row_squares
 
 NEWTON_STEPS = 3
 # Rounding must never push the sum of the probabilities past the k slots.

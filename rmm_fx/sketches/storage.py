@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from rmm_fx.sketches.projections import widen
 from rmm_fx.sketches.randomness import WORD, first_words
+from rmm_fx.sketches.sums import widen
 
 
 def in_type_of(sketch: Tensor, x: Tensor) -> dict[str, Tensor]:

@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 
 from rmm_fx.sketches import projections
-from rmm_fx.sketches.projections import BlockDiagonal, CountSketch, Projection, widen
+from rmm_fx.sketches.projections import BlockDiagonal, CountSketch, Projection
+from rmm_fx.sketches.sums import widen
 
 AUTO = "auto"
 EXACT = "exact"
