@@ -1,8 +1,8 @@
 """Train through the real backend, and record the score and the validation losses.
 
 Each finished run is added to the output file at once, and a run that is already there is skipped:
-start the same command again to resume. Besides the variants of `benchmarks.speed` there is
-`calibrated=N`, which trains with the policy that `rmm_fx.calibrate` finds after N exact steps.
+start the same command again to resume. The variants are `inductor` and `rmm`, as in
+`benchmarks.speed`, and `calibrated=N`: what `rmm_fx.calibrate` finds after N exact steps.
 """
 
 from __future__ import annotations
@@ -22,6 +22,7 @@ from tqdm.auto import tqdm
 import rmm_fx
 from benchmarks import results, tasks, variants
 from benchmarks.tasks import Batch, Task
+from rmm_fx.demo import loss_in
 from rmm_fx.diagnostics.memory import saved_bytes
 
 _EVALUATIONS = 8
@@ -33,8 +34,7 @@ def run_model(model: Callable[..., Any], batch: Batch, bf16: bool) -> Any:
 
 
 def loss_of(model: Callable[..., Any], batch: Batch, bf16: bool) -> Tensor:
-    output = run_model(model, batch, bf16)
-    return output if isinstance(output, Tensor) else output.loss
+    return loss_in(run_model(model, batch, bf16))
 
 
 @torch.no_grad()
@@ -46,7 +46,7 @@ def evaluate(task: Task, bf16: bool) -> dict[str, float]:
     order = task.by_length(task.validation, torch.arange(len(labels)))
     for rows in order.split(task.batch_size):
         output = run_model(task.model, task.batch(task.validation, rows), bf16)
-        total += len(rows) * float(output if isinstance(output, Tensor) else output.loss)
+        total += len(rows) * float(loss_in(output))
         logits += [output.logits.float().cpu()] if task.score else []
     task.model.train()
     score = {"score": task.score(torch.cat(logits), labels[order])} if task.score else {}
@@ -120,6 +120,8 @@ def prepare(
     task: Task, variant: str, steps: list[Tensor], bf16: bool, codegen: bool = True
 ) -> tuple[Callable[..., Any], rmm_fx.Policy | None]:
     """The task's model as the variant runs it, and the policy if one was calibrated."""
+    if not variant.startswith(("inductor", "rmm", "calibrated=")):
+        raise ValueError(f"a variant here is inductor, rmm or calibrated=N, not {variant}")
     more: dict[str, Any] = {} if codegen else {"compiler": "aot_eager"}
     if variant.startswith("calibrated="):
         more["policy"] = calibrated_policy(task, steps, bf16, int(variant.partition("=")[2]))
@@ -167,6 +169,7 @@ def main() -> None:
 
 def _run_task(name: str, arguments: argparse.Namespace) -> None:
     task, identity = load_task(name, arguments)
+    identity["codegen"] = not arguments.no_codegen
     bf16 = identity["bf16"]
     for variant in arguments.variants:
         model, policy = None, None
@@ -178,7 +181,7 @@ def _run_task(name: str, arguments: argparse.Namespace) -> None:
             print(*key.values(), flush=True)
             if model is None:
                 torch.compiler.reset()
-                model, policy = prepare(task, variant, steps, bf16, not arguments.no_codegen)
+                model, policy = prepare(task, variant, steps, bf16, identity["codegen"])
             curve = train(
                 task,
                 model,
@@ -193,7 +196,6 @@ def _run_task(name: str, arguments: argparse.Namespace) -> None:
             record = {
                 "curve": curve,
                 "saved_bytes": saved_bytes(task.model, forward),
-                "codegen": not arguments.no_codegen,
                 "hardware": results.hardware(torch.device(arguments.device)),
             }
             results.append(

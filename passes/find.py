@@ -73,6 +73,11 @@ class Layer:
     last: bool
 
     @property
+    def shape(self) -> tuple[int, int]:
+        """(outputs, inputs)"""
+        return self.output_grad.width, self.activation.width
+
+    @property
     def experts(self) -> int:
         """How many weights a batched matmul applies, each to rows of its own."""
         return nodes.shape(self.gradient)[0] if operator_name(self.gradient) == "bmm" else 1

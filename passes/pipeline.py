@@ -104,7 +104,7 @@ def _describe(group: Group, layer: Layer) -> LayerReport:
     still_saved = settings.sketch == IMPORTANCE and group.input is Input.KEPT
     return LayerReport(
         name=layer.path,
-        shape=(layer.output_grad.width, layer.activation.width),
+        shape=layer.shape,
         sketch=EXACT if untouched else settings.sketch,
         ratio=1 if group.reason else settings.ratio,
         rows=rows,

@@ -102,9 +102,8 @@ def _groups(joint: Joint, layers: Sequence[Layer], weights: Mapping[int, Weight]
     for layer in layers:
         weight = weights[layer.weight]
         owner = weight.owners[nearest_caller([owner.name for owner in weight.owners], layer.path)]
-        shape = layer.output_grad.width, layer.activation.width
-        head = layer.weight in embedded or (layer.last and rules.is_head(shape, vocabularies))
-        settings, reason = rules.settle(owner, shape, head)
+        head = layer.weight in embedded or (layer.last and rules.is_head(layer.shape, vocabularies))
+        settings, reason = rules.settle(owner, layer.shape, head)
         if settings.sketch != EXACT and (obstacle := _obstacle(layer, settings, weight)):
             settings, reason = rules.left_alone(settings), obstacle
         elif layer.offsets is not None and reason is None:
@@ -237,12 +236,8 @@ def pays(group: Group) -> bool:
 
 
 def _worth_replacing(group: Group) -> bool:
-    if group.reason or group.settings.sketch == IMPORTANCE:
-        return False
-    widest = max(layer.output_grad.width for layer in group.layers)
-    return group.settings.sketch != AUTO or rules.is_wide(
-        (widest, group.layers[0].activation.width)
-    )
+    shapes = [layer.shape for layer in group.layers]
+    return group.reason is None and rules.may_store(group.settings, shapes)
 
 
 def _summary_bytes(group: Group) -> int:

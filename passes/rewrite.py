@@ -59,8 +59,7 @@ def weight_gradient(
             offsets = torch.searchsorted(drawn, offsets.long(), out_int32=True)
         return functional.grouped_mm(left.T, right, offs=offsets)
     if nodes.value(layer.gradient).dim() == 3:
-        widths = layer.output_grad.width, layer.activation.width
-        sides = zip((left, right), widths[::-1] if layer.flipped else widths, strict=True)
+        sides = zip((left, right), layer.shape[::-1] if layer.flipped else layer.shape, strict=True)
         left, right = (side.unflatten(1, (-1, width)).transpose(0, 1) for side, width in sides)
     return left.mT @ right
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from rmm_fx.names import Owner
 from rmm_fx.report import Reason
@@ -21,7 +21,7 @@ def settle(owner: Owner, shape: tuple[int, int], head: bool) -> tuple[Settings, 
         return left_alone(settings), Reason.HEAD
     if settings.ratio == 1:
         return only_rebuilt(settings), Reason.RATIO_ONE
-    if settings.sketch == AUTO and not owner.by_rule and not is_wide(shape):
+    if settings.sketch == AUTO and not owner.by_rule and not _is_wide(shape):
         return only_rebuilt(settings), Reason.NARROW
     return settings, None
 
@@ -34,6 +34,11 @@ def left_alone(settings: Settings) -> Settings:
 def only_rebuilt(settings: Settings) -> Settings:
     """An exact gradient, from an input that is freed if backward can rebuild it."""
     return dataclasses.replace(settings, sketch=IMPORTANCE, ratio=1)
+
+
+def may_store(settings: Settings, shapes: Iterable[tuple[int, int]]) -> bool:
+    """Whether a sketch may be saved in place of the input that layers of these shapes read."""
+    return all(map(_is_wide, shapes)) if settings.sketch == AUTO else settings.sketch != IMPORTANCE
 
 
 def resolve_auto(settings: Settings, stored: bool) -> Settings:
@@ -49,7 +54,7 @@ def is_head(shape: tuple[int, int], vocabularies: Collection[int]) -> bool:
     return (outputs in vocabularies and outputs > inputs) or outputs > max(8000, 4 * inputs)
 
 
-def is_wide(shape: tuple[int, int]) -> bool:
+def _is_wide(shape: tuple[int, int]) -> bool:
     """Whether an input is worth a sketch.
 
     That of `lora_B` is not: it takes few bytes, and its matmul is as quick as a read of `Y`.

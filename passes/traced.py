@@ -21,7 +21,7 @@ from rmm_fx.names import Names, matrix_parameters, nearest_caller
 from rmm_fx.passes import nodes, rules
 from rmm_fx.passes.eager import SketchedLinears
 from rmm_fx.passes.exported import replace_export_checks
-from rmm_fx.passes.producers import call_name, changes_in_place, origin_of
+from rmm_fx.passes.producers import Origin, call_name, changes_in_place, origin_of
 from rmm_fx.policy import Policy
 from rmm_fx.report import LayerReport, Reason, Report
 from rmm_fx.sketches.estimator import Settings
@@ -54,6 +54,8 @@ def rewrite_traced(
 
     groups: dict[tuple[Node, int, Settings], list[_Call]] = defaultdict(list)
     layers = []
+    # Inputs that an exact gradient needs in full.
+    needed: set[Node] = set()
     for call in calls:
         weight = _attribute(result, call.weight)
         owners = names.owners(weight, policy)
@@ -69,6 +71,8 @@ def rewrite_traced(
                 owner.name, shape, settings.sketch, 1 if reason else settings.ratio, reason=reason
             )
         )
+        if reason is not None and weight.requires_grad:
+            needed.add(call.input)
         if settings.sketch != EXACT:
             groups[call.input, epochs[call.node], settings].append(call)
 
@@ -85,7 +89,7 @@ def rewrite_traced(
 
     # Replacing one group changes the input nodes of later ones, so decide everything first.
     replacements = [
-        _module_for(result, group, policy, settings, stream, epochs)
+        _module_for(result, group, policy, settings, stream, epochs, needed)
         for stream, ((_, _, settings), group) in enumerate(groups.items())
     ]
     renamed: dict[Node, Node] = {}
@@ -181,10 +185,14 @@ def _module_for(
     settings: Settings,
     stream: int,
     epochs: dict[Node, int],
+    needed: set[Node],
 ) -> tuple[SketchedLinears, list[Node]]:
     origin = origin_of(group[0].input, module, lambda node: epochs[node] == epochs[group[0].node])
-    wide = all(rules.is_wide(_shape(module, call)) for call in group)
-    settings = rules.resolve_auto(settings, wide and not origin.held and origin.rebuild is None)
+    if origin.rebuild is None and group[0].input in needed:
+        origin = Origin(held=True)
+    stored = not origin.held and origin.rebuild is None
+    shapes = [_shape(module, call) for call in group]
+    settings = rules.resolve_auto(settings, stored and rules.may_store(settings, shapes))
     rebuild = origin.rebuild if settings.sketch == IMPORTANCE else None
     transposed = tuple(call.transposed for call in group)
     replacement = SketchedLinears(policy, settings, stream, transposed, origin.held, rebuild)

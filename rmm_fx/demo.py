@@ -6,7 +6,6 @@ import copy
 import inspect
 import statistics
 import time
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -107,8 +106,8 @@ def _pretrained(name: str) -> _Task:
     return _Task(model.train(), tokens, 2e-5, tokenizer.mask_token_id if masked else None)
 
 
-def _loss(model: Callable[..., Any], batch: dict[str, Tensor]) -> Tensor:
-    output = model(**batch)
+def loss_in(output: Any) -> Tensor:
+    """The loss in what a `ByteTransformer` or a Hugging Face model returns."""
     return output if isinstance(output, Tensor) else output.loss
 
 
@@ -124,14 +123,14 @@ def _train(
     with tqdm(batches, f"{backend} (the first step compiles)", unit="step") as shown:
         for batch in shown:
             start = time.perf_counter()
-            loss = _loss(compiled, batch)
+            loss = loss_in(compiled(**batch))
             loss.backward()
             optimizer.step()
             optimizer.zero_grad()
             losses.append(loss.item())
             times.append(time.perf_counter() - start)
             shown.set_postfix(loss=f"{losses[-1]:.3f}")
-    saved = saved_bytes(model, lambda: _loss(compiled, batches[0]))
+    saved = saved_bytes(model, lambda: compiled(**batches[0]))
     return saved, statistics.median(times[1:]), statistics.mean(losses[-5:])
 
 

@@ -140,6 +140,23 @@ def test_auto_leaves_a_narrow_input_exact_unless_asked(interface, policy, sketch
     assert noisy == ({"0.weight", "1.weight"} if sketched else {"0.weight"})
 
 
+@pytest.mark.parametrize("interface", [rmm, through_apply])
+@pytest.mark.parametrize("layers", [{}, {"q": {"sketch": "exact"}}])
+def test_no_sketch_is_stored_beside_an_input_that_an_exact_sibling_keeps(interface, layers):
+    class Unlike(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.q, self.k = nn.Linear(64, 512), nn.Linear(64, 64)
+
+        def forward(self, x):
+            x = x + 1
+            return self.q(x), self.k(x)
+
+    model, x = Unlike().to(DEVICE), randn(1024, 64, requires_grad=True)
+    run = interface(model, layers=layers)
+    assert saved_bytes(model, lambda: run(x)) <= x.nbytes + 16
+
+
 def test_ratio_one_is_exact_and_still_saves_memory():
     model, x = mlp(), randn(256, 16)
     assert not noisy_names(model, rmm(model, ratio=1), x)

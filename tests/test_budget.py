@@ -40,6 +40,15 @@ def test_saved_bytes_and_peak_fall_with_the_budget_down_to_checkpointing():
     assert peaks[-1] <= 1.1 * peak_of(model, rmm(model, ratio=1), x)
 
 
+def test_under_inductor_a_budget_holds_no_dead_buffer_for_reuse():
+    model, x = Stack(4, width=32), randn(2048, 32)
+    ours, reusing = (
+        peak_of(model, rmm(model, compiler="inductor", memory_budget=0.15, **options), x)
+        for options in ({}, {"allow_buffer_reuse": True})
+    )
+    assert ours < reusing
+
+
 def test_without_numbered_blocks_recomputation_is_still_local():
     model = nn.Sequential(
         *(layer for _ in range(16) for layer in (nn.Linear(32, 32), nn.GELU()))

@@ -86,6 +86,21 @@ def test_calibrate_meets_the_limit_and_uses_the_room_it_has(tmp_path, capsys):
     assert len(noisy_names(model, rmm(model, policy=tmp_path / "calibrated.toml"), batches[0])) == 4
 
 
+def test_calibrate_keeps_a_rule_from_reaching_an_exact_layer_inside_its_module():
+    class Adapted(nn.Linear):
+        def __init__(self):
+            super().__init__(128, 128)
+            self.narrow = nn.Linear(8, 128)
+
+        def forward(self, x):
+            return super().forward(x) + self.narrow(x[:, :8].tanh())
+
+    model, batches = nn.Sequential(Adapted()).to(DEVICE), [randn(1024, 128)]
+    policy = rmm_fx.calibrate(model, loss_fn, batches, max_noise=100, progress=False)
+    layers = rmm_fx.gradient_noise(model, loss_fn, batches, policy).layers
+    assert {layer.name: layer.ratio for layer in layers} == {"0": 16, "0.narrow": 1}
+
+
 def test_a_calibrated_policy_outlasts_inputs_of_low_rank():
     model, spread = nn.Sequential(nn.LayerNorm(256), nn.Linear(256, 1024)).to(DEVICE), randn(2, 256)
     young = randn(1024, 2) @ spread + 0.01 * randn(1024, 256)

@@ -35,7 +35,9 @@ def calibrate(
 ) -> Policy:
     """A policy under which no layer's sketch variance passes `max_noise` times its minibatch's.
 
-    The limit has a margin for centring and principal directions, which help less as a model learns.
+    Centring and principal directions help less as a model learns. So the limit must also hold with
+    no gain from the first, and at most a fivefold one from the second.
+
     A layer that no sketch suits, or that the batches do not reach, gets `ratio=1`: its gradient is
     exact, and its input is still freed wherever backward can rebuild it. The model, its gradients
     and the random number generators are left as they were.
@@ -48,8 +50,6 @@ def calibrate(
     rules: dict[str, dict[str, Any]] = {}
     for name, total in tallies.items():
         assert total.group is not None
-        if total.group.reason is not None:
-            continue
         # Layers that share a draw get one setting, or they would no longer share it.
         siblings = [tallies[sibling] for sibling in total.siblings]
         chosen = next((s for s in _candidates(total.group) if _suits(s, siblings, max_noise)), None)
