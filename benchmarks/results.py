@@ -17,6 +17,11 @@ def read(path: Path) -> list[Record]:
     return [json.loads(line) for line in path.read_text().splitlines()] if path.exists() else []
 
 
+def named(name: str) -> list[Record]:
+    """The results that the docs are made from."""
+    return read(FOLDER / f"{name}.jsonl")
+
+
 def append(path: Path, record: Record) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     with path.open("a") as file:
