@@ -51,7 +51,7 @@ class Rebuild:
         whole = [s for s in tensors if s.dim() > 1]
         shaped = all(s.numel() == x.numel() and s.shape[-1] == x.shape[-1] for s in whole)
         return (
-            bool(whole)
+            len(whole) > 0
             and shaped
             and x.requires_grad
             and (self.operation != "mul" or all(s.requires_grad for s in tensors))

@@ -56,6 +56,14 @@ def known(condition: bool | torch.SymBool) -> bool:
     return bool(need("fx.experimental.symbolic_shapes", "statically_known_true")(condition))
 
 
+def clamp_size(size: int, least: int, most: int) -> int:
+    """`min(most, max(least, size))` for sizes that may be symbolic, without a guard on them."""
+    # Dynamo in torch 2.11 cannot trace `sym_max` of plain numbers.
+    if all(isinstance(value, int) for value in (size, least, most)):
+        return min(most, max(least, size))
+    return torch.sym_min(most, torch.sym_max(least, size))
+
+
 def depends_on_data(value: Any) -> bool:
     """Whether a size, or a tensor's shape, is known only once other tensors' values are."""
     sized = isinstance(value, torch.Tensor | torch.SymInt)

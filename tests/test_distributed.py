@@ -150,7 +150,7 @@ def gathered_weight(model, x):
         def __init__(self):
             super().__init__()
             shard = DTensor.from_local(
-                torch.randn(128, 16), init_device_mesh("cpu", (2,)), [Shard(0)]
+                torch.randn(32, 16), init_device_mesh("cpu", (2,)), [Shard(0)]
             )
             self.weight = nn.Parameter(shard)
 

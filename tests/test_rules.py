@@ -105,7 +105,7 @@ def test_layers_that_share_a_weight_follow_their_own_rules():
 @pytest.mark.parametrize("prefix", ["", "base_model.model."])
 def test_rules_see_through_peft(prefix):
     model, batch = architectures.build("llama", DEVICE)
-    model = peft.get_peft_model(model, peft.LoraConfig(target_modules=["q_proj"]))
+    model = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules=["q_proj"]))
     policy = Policy(layers={f"{prefix}model.layers.0.self_attn.q_proj": {"sketch": "exact"}})
     report = rmm_fx.explain(torch.compile(model, backend="rmm"), policy=policy, **batch)
     trainable = {

@@ -21,6 +21,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from rmm_fx import _torch
 from rmm_fx.sketches import basis, sampling, storage, table
 from rmm_fx.sketches.projections import CountSketch
 from rmm_fx.sketches.sums import column_sums, row_squares, widen
@@ -50,7 +51,7 @@ class Settings:
         """k for a batch of `rows` rows, which may be symbolic."""
         top, bottom = Fraction(min(self.thinning, 2**30)).limit_denominator(1000).as_integer_ratio()
         share = (rows * bottom + top - 1) // top
-        return torch.sym_min(rows, torch.sym_max(min(self.min_rows, 2**30), share))
+        return _torch.clamp_size(share, min(self.min_rows, 2**30), rows)
 
 
 @dataclass(frozen=True)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from rmm_fx import _torch
 from rmm_fx.sketches.randomness import WORD, first_words
 from rmm_fx.sketches.sums import widen
 
@@ -27,7 +28,8 @@ def in_eight_bits(sketch: Tensor, key: Tensor, min_rows: int, x: Tensor) -> dict
     kept = {"sketch": (sketch / scale + offsets.frac()).floor().to(torch.int8), "scale": scale}
     if not (isinstance(x.shape[0], int) and x.shape[0] > min_rows):
         # The row count varies, and a batch of up to `min_rows` rows must be exact.
-        kept["first_rows"] = sketch[torch.arange(torch.sym_min(k, min_rows), device=key.device)]
+        count = _torch.clamp_size(min_rows, 0, k)
+        kept["first_rows"] = sketch[torch.arange(count, device=key.device)]
     return kept
 
 
