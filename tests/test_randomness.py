@@ -15,6 +15,7 @@ from tests.helpers import (
     Stack,
     assert_sketches,
     assert_unbiased,
+    checkpointed,
     close,
     gradients,
     mlp,
@@ -129,12 +130,10 @@ def test_checkpoints_without_dropout_draw_anew(sketch, reentrant, preserve):
 
 
 def test_inductor_draws_the_same_masks_inside_a_checkpoint():
-    model, x = (
-        Stack(1, functools.partial(checkpoint, use_reentrant=False), dropout=0.3),
-        randn(128, 16),
-    )
+    """The reference has no checkpoint: in one, torch 2.16 makes its seeds by another route."""
+    model, x = Stack(1, checkpointed, dropout=0.3), randn(128, 16)
     ours, theirs = rmm(model, compiler="inductor"), torch.compile(model)
-    assert_right_under_dropout(model, ours, theirs, x)
+    assert_right_under_dropout(model, ours, torch.compile(model.layers[0]), x)
     x.requires_grad_()
     assert saved_bytes(model, lambda: ours(x)) <= saved_bytes(model, lambda: theirs(x)) + 8
 
