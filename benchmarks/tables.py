@@ -25,7 +25,7 @@ def _speed(workloads: Collection[str], file: str = "speed") -> Table:
 
 def _sketches() -> Table:
     pairs = comparisons(["sst2"], _SMALL, seeds=1)
-    return summary([p for p in pairs if p.variant == "inductor" or "ratio=5" in p.variant])
+    return summary([pair for pair in pairs if "ratio=5" in pair.variant])
 
 
 TABLES: dict[str, Callable[[], Table]] = {
@@ -40,6 +40,7 @@ TABLES: dict[str, Callable[[], Table]] = {
     "speed-others": lambda: _speed(
         ["roberta", "causal-lm", "lora", "vit", "roberta-small", "roberta-10x"]
     ),
+    "speed-kept-memory": lambda: _speed(["llama", "causal-lm", "lora"], "speed-kept-memory"),
     "glue": lambda: summary(comparisons(_GLUE, _SMALL, seeds=3)),
     "glue-mean": lambda: mean_over_tasks(comparisons(_GLUE, _SMALL, seeds=3)),
     "glue-ratios": lambda: grid(comparisons(_GLUE, _SMALL, seeds=1), _RATIOS),

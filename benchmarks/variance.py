@@ -48,7 +48,7 @@ def measure(task: Task, batches: list[Batch], bf16: bool, step: int) -> dict[str
     return {**means, "layers": len(chosen), "theorem_violations": violations}
 
 
-def agreement(task: Task, batch: Batch, bf16: bool, passes: int = 24) -> dict[str, Any]:
+def agreement(task: Task, batch: Batch, bf16: bool, passes: int = 64) -> dict[str, Any]:
     """For each sketched layer, the predicted variance over that of the compiled gradients."""
     task.model.eval()
     loss_fn = functools.partial(quality.loss_of, bf16=bf16)

@@ -6,6 +6,7 @@ The graph and the plan are the backend's own, so what is measured is what traini
 from __future__ import annotations
 
 import operator
+import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -30,6 +31,10 @@ from rmm_fx.sketches.sums import widen
 
 LossFunction = Callable[[Any, Any], Tensor]
 
+# Draws go on until the standard error of a variance is this share of it.
+_PRECISION = 0.04
+_DRAWS_AT_ONCE, _MOST_DRAWS = 8, 64
+
 
 @dataclass(frozen=True)
 class Observation:
@@ -47,19 +52,25 @@ class Observation:
         x, ys = as_rows(self.x, False), [as_rows(y, False) for y in self.ys]
         if len(x) <= settings.min_rows:
             return [0.0] * len(ys)
-        # The error of a large matrix is a sum of many terms, so that a few draws pin it down.
-        draws = 8 if self.gradients[0].numel() > 2**14 else 32
-        seed = torch.tensor(0, device=x.device)
-        errors = torch.zeros(len(ys), dtype=torch.float64, device=x.device)
-        for stream in range(draws):
+        seed, rounds = torch.tensor(0, device=x.device), []
+        for stream in range(_MOST_DRAWS):
             kept = estimator.summarise(x, settings, seed, stream)
             factors = estimator.factorise(kept, ys, x.__getitem__, settings, seed, stream)
-            for index, layer in enumerate(self.group.layers):
-                estimate = weight_gradient(
-                    layer, factors.lefts[index], factors.right, self.offsets, factors.drawn
-                )
-                errors[index] += (widen(estimate) - self.gradients[index]).square().sum()
-        return (errors / draws).tolist()
+            estimates = (
+                weight_gradient(layer, left, factors.right, self.offsets, factors.drawn)
+                for layer, left in zip(self.group.layers, factors.lefts, strict=True)
+            )
+            pairs = zip(estimates, self.gradients, strict=True)
+            rounds.append([float((widen(found) - exact).square().sum()) for found, exact in pairs])
+            if len(rounds) % _DRAWS_AT_ONCE == 0 and all(map(_settled, zip(*rounds, strict=True))):
+                break
+        return [statistics.fmean(errors) for errors in zip(*rounds, strict=True)]
+
+
+def _settled(errors: Sequence[float]) -> bool:
+    """An error that a few directions dominate varies much from draw to draw, and needs more."""
+    values = torch.tensor(errors, dtype=torch.float64)
+    return not values.std() / len(errors) ** 0.5 > _PRECISION * values.mean()
 
 
 def observe(
