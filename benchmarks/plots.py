@@ -28,10 +28,11 @@ def time_against_memory(machines: list[list[Record]], path: Path) -> None:
                 speed.step_time(run) / speed.step_time(peer),
             )
             ours = run["variant"].startswith("rmm")
-            label = run["variant"].replace("memory_", "").replace("sketch=", "").replace(",", ", ")
+            label = run["variant"].replace("memory_", "").replace("sketch=", "").replace(",", ",\n")
             axes.plot(*point, "o" if ours else "s", color="tab:blue" if ours else "dimgray")
+            side = {"ha": "right" if ours else "left", "va": "center"}
             axes.annotate(
-                label, point, (5, -10 if ours else 3), textcoords="offset points", fontsize=8
+                label, point, (-6 if ours else 6, 0), textcoords="offset points", fontsize=8, **side
             )
         axes.set(xlabel="peak memory / Inductor's", ylabel="step time / Inductor's", xlim=(0, 1.6))
         axes.set_title(f"{workload}: {runs[0]['hardware'] if runs else ''}", fontsize=10)
