@@ -18,9 +18,7 @@ from tests.helpers import (
     through_functorch,
     varies,
 )
-
-RULE = {"layers.1": {"sketch": "exact"}}
-SKETCHED = {f"layers.{index}.{name}.weight" for index in (0, 2) for name in ("up", "down")}
+from tests.test_distributed import RULE, SKETCHED
 
 
 def block_by_block(model):
