@@ -6,7 +6,6 @@ The graph and the plan are the backend's own, so what is measured is what traini
 from __future__ import annotations
 
 import operator
-import statistics
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -52,25 +51,25 @@ class Observation:
         x, ys = as_rows(self.x, False), [as_rows(y, False) for y in self.ys]
         if len(x) <= settings.min_rows:
             return [0.0] * len(ys)
-        seed, rounds = torch.tensor(0, device=x.device), []
+        seed = torch.tensor(0, device=x.device)
+        errors = torch.zeros(_MOST_DRAWS, len(ys), dtype=torch.float64, device=x.device)
         for stream in range(_MOST_DRAWS):
             kept = estimator.summarise(x, settings, seed, stream)
             factors = estimator.factorise(kept, ys, x.__getitem__, settings, seed, stream)
-            estimates = (
-                weight_gradient(layer, left, factors.right, self.offsets, factors.drawn)
-                for layer, left in zip(self.group.layers, factors.lefts, strict=True)
-            )
-            pairs = zip(estimates, self.gradients, strict=True)
-            rounds.append([float((widen(found) - exact).square().sum()) for found, exact in pairs])
-            if len(rounds) % _DRAWS_AT_ONCE == 0 and all(map(_settled, zip(*rounds, strict=True))):
+            for index, layer in enumerate(self.group.layers):
+                estimate = weight_gradient(
+                    layer, factors.lefts[index], factors.right, self.offsets, factors.drawn
+                )
+                errors[stream, index] = (widen(estimate) - self.gradients[index]).square().sum()
+            so_far = errors[: stream + 1]
+            if len(so_far) % _DRAWS_AT_ONCE == 0 and _settled(so_far):
                 break
-        return [statistics.fmean(errors) for errors in zip(*rounds, strict=True)]
+        return so_far.mean(0).tolist()
 
 
-def _settled(errors: Sequence[float]) -> bool:
+def _settled(errors: Tensor) -> bool:
     """An error that a few directions dominate varies much from draw to draw, and needs more."""
-    values = torch.tensor(errors, dtype=torch.float64)
-    return not values.std() / len(errors) ** 0.5 > _PRECISION * values.mean()
+    return not (errors.std(0) / len(errors) ** 0.5 > _PRECISION * errors.mean(0)).any()
 
 
 def observe(
