@@ -15,7 +15,7 @@ from torch.fx import Node
 
 from rmm_fx import _torch
 from rmm_fx._torch import operator_name
-from rmm_fx.passes import nodes
+from rmm_fx.passes.graph import nodes
 from rmm_fx.passes.joint import Joint
 
 # Operators that keep an unbiased gradient unbiased.

@@ -9,7 +9,7 @@ from torch import Tensor, fx
 from torch.fx import Node
 
 from rmm_fx import _torch
-from rmm_fx.passes import nodes
+from rmm_fx.passes.graph import nodes
 
 FORWARD = {"partitioner_tag": "is_forward"}
 BACKWARD = {"partitioner_tag": "is_backward"}

@@ -9,7 +9,7 @@ from torch import fx
 from torch.fx import Node
 
 from rmm_fx import _torch
-from rmm_fx.passes import nodes
+from rmm_fx.passes.graph import nodes
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,8 @@ from torch.fx import Node
 
 from rmm_fx import _torch
 from rmm_fx._torch import operator_name
-from rmm_fx.passes import cost, nodes
+from rmm_fx.passes import cost
+from rmm_fx.passes.graph import nodes
 from rmm_fx.passes.joint import Joint
 
 _LONGEST_CHAIN = 100

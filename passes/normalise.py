@@ -6,7 +6,7 @@ from torch import fx
 
 from rmm_fx import _torch
 from rmm_fx._torch import operator_name
-from rmm_fx.passes import nodes
+from rmm_fx.passes.graph import nodes
 from rmm_fx.passes.insert import insert
 
 _INHERITED = ("partitioner_tag", "nn_module_stack", "recompute", "ac_graph_id", "custom")

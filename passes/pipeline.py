@@ -9,7 +9,7 @@ from torch import fx
 
 from rmm_fx import _torch
 from rmm_fx._torch import Graphs
-from rmm_fx.passes import steer
+from rmm_fx.passes import rules, steer
 from rmm_fx.passes.blocks import block_boundaries, unchained
 from rmm_fx.passes.find import Layer, find_layers
 from rmm_fx.passes.joint import Joint, analyse
@@ -108,7 +108,7 @@ def _describe(group: Group, layer: Layer) -> LayerReport:
         sketch=EXACT if untouched else settings.sketch,
         ratio=1 if group.reason else settings.ratio,
         rows=rows,
-        rows_kept=rows if group.reason else settings.rows_kept(rows),
+        rows_kept=rows if group.reason else rules.estimator_for(settings).matmul_rows.kept(rows),
         bytes_freed=group.bytes_freed if layer is group.layers[0] else 0,
         flops=layer.flops,
         reason=group.reason or (Reason.INPUT_KEPT if still_saved else None),

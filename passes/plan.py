@@ -13,12 +13,15 @@ from torch.fx import Node
 from rmm_fx import _torch
 from rmm_fx._torch import operator_name
 from rmm_fx.names import Owner, nearest_caller
-from rmm_fx.passes import cost, nodes, rules
+from rmm_fx.passes import cost, rules
+from rmm_fx.passes import machine as machines
 from rmm_fx.passes.find import Layer
+from rmm_fx.passes.graph import nodes
 from rmm_fx.passes.joint import Joint
 from rmm_fx.passes.ledger import Ledger
 from rmm_fx.report import Reason
-from rmm_fx.sketches.estimator import MOST_SHARERS, Settings, summary_bytes, uses_triton
+from rmm_fx.settings import Settings
+from rmm_fx.sketches.estimator import summary_bytes
 from rmm_fx.sketches.table import AUTO, EXACT, IMPORTANCE
 
 _LARGE_BATCH, _HUGE_BATCH = 2**14, 2**26
@@ -61,9 +64,15 @@ class Group:
 
     @property
     def time_saved(self) -> float:
-        machine = cost.machine_for(nodes.value(self.layers[0].gradient))
+        machine = machines.machine_for(nodes.value(self.layers[0].gradient))
         flops = sum(layer.flops for layer in self.layers)
-        return 0 if self.reason else flops * (1 - 1 / self.settings.thinning) / machine.flops
+        return (
+            0
+            if self.reason
+            else flops
+            * (1 - 1 / rules.estimator_for(self.settings).matmul_rows.ratio)
+            / machine.flops
+        )
 
 
 @dataclass(frozen=True)
@@ -115,7 +124,7 @@ def _groups(joint: Joint, layers: Sequence[Layer], weights: Mapping[int, Weight]
             and (previous.settings, previous.reason) == (settings, reason)
             and previous.layers[0].activation == layer.activation
             and previous.layers[0].offsets is layer.offsets
-            and (len(previous.layers) < MOST_SHARERS or settings.sketch not in (AUTO, IMPORTANCE))
+            and (len(previous.layers) < 3 or settings.sketch not in (AUTO, IMPORTANCE))
         ):
             groups[-1] = dataclasses.replace(previous, layers=(*previous.layers, layer))
         else:
@@ -178,7 +187,7 @@ def _require(node: Node, ledger: Ledger, before: Ledger) -> None:
 
 def _rebuilt(stored: Node, groups: list[Group], ledger: Ledger) -> list[Group] | None:
     """Enter a cheap way to compute `stored` again, if there is one, and return the groups on it."""
-    machine = cost.machine_for(nodes.value(stored))
+    machine = machines.machine_for(nodes.value(stored))
     size = nodes.nbytes(stored)
     exact = all(group.reason in (Reason.NO_GAIN, Reason.NARROW) for group in groups)
     if exact and size < 2 * machine.launch * machine.bandwidth:
@@ -229,9 +238,8 @@ def pays(group: Group) -> bool:
     # Where the row count varies, this batch says little of the next: allow for a large one.
     rows = first.activation.rows
     growth = 1 if isinstance(rows, int) else max(1, _LARGE_BATCH / _torch.hint(rows))
-    # Inductor makes about this many kernels of the plain code.
-    launches = 6 if uses_triton() else 23
-    machine = cost.machine_for(x)
+    launches = machines.sampling_launches()
+    machine = machines.machine_for(x)
     return not machine.launch or group.time_saved > machine.moving(moved, launches / growth)
 
 
@@ -248,7 +256,9 @@ def _summary_bytes(group: Group) -> int:
     rows, width = _torch.hint(activation.rows), activation.width * group.layers[0].experts
     batch = rows if isinstance(activation.rows, int) else _HUGE_BATCH
     dtype = nodes.value(activation.node).dtype
-    return round(summary_bytes(batch, width, dtype, group.settings) * rows / batch)
+    return round(
+        summary_bytes(rules.estimator_for(group.settings), batch, width, dtype) * rows / batch
+    )
 
 
 def _resolved(group: Group, where: Input) -> Group:

@@ -8,8 +8,9 @@ from dataclasses import dataclass
 from torch.fx import Node
 
 from rmm_fx._torch import operator_name
-from rmm_fx.passes import cost, nodes
+from rmm_fx.passes import cost, machine
 from rmm_fx.passes.blocks import anchors
+from rmm_fx.passes.graph import nodes
 from rmm_fx.passes.ledger import Ledger, Recipe
 from rmm_fx.report import Recomputed
 
@@ -81,7 +82,7 @@ def _best_move(ledger: Ledger, node: Node, pinned: set[Node], heavy: bool) -> _M
         freed = sum(map(nodes.nbytes, ledger.freed_by(recipe))) - recipe.extra_bytes
         moved = nodes.nbytes(node) + sum(map(nodes.nbytes, recipe.reads))
         if freed > 0:
-            time = recipe.heavy_time + cost.machine_for(nodes.value(node)).moving(moved)
+            time = recipe.heavy_time + machine.machine_for(nodes.value(node)).moving(moved)
             moves.append(_Move(recipe, freed, time))
     return min(moves, key=lambda move: move.price, default=None)
 

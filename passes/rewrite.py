@@ -16,13 +16,13 @@ from torch.nn import functional
 
 from rmm_fx import _torch
 from rmm_fx._torch import operator_name
-from rmm_fx.passes import nodes
 from rmm_fx.passes.find import Layer
+from rmm_fx.passes.graph import nodes
 from rmm_fx.passes.insert import BACKWARD, FORWARD, insert
 from rmm_fx.passes.joint import Joint
 from rmm_fx.passes.plan import Group, Input, Plan
 from rmm_fx.passes.rows import RowProgram, row_program
-from rmm_fx.sketches import estimator
+from rmm_fx.passes.rules import estimator_for
 from rmm_fx.sketches.randomness import new_seed
 from rmm_fx.sketches.table import IMPORTANCE
 
@@ -66,8 +66,11 @@ def weight_gradient(
 
 def _insert_seed(joint: Joint, like: Tensor) -> Node:
     advance = not any(_draws_on(node, like.device) for node in joint.forward)
+    data = next(
+        n for n in joint.graph.nodes if nodes.is_tensor(n) and nodes.value(n).device == like.device
+    )
     start = next(node for node in joint.graph.nodes if node.op != "placeholder")
-    (seed,) = insert(lambda: [new_seed(like.device, advance)], [], start, FORWARD)
+    (seed,) = insert(lambda t: [new_seed([t], advance)], [data], start, FORWARD)
     return seed
 
 
@@ -82,15 +85,14 @@ def _draws_on(node: Node, device: torch.device) -> bool:
 def _rewrite_group(joint: Joint, plan: Plan, group: Group, seed: Node, stream: int) -> set[Node]:
     first, settings = group.layers[0], group.settings
     x, like = first.activation, nodes.value(first.gradient)
+    estimator = estimator_for(settings)
     last_gradient = joint.sorted(layer.gradient for layer in group.layers)[-1]
     # Where backward has the whole input, saving a summary too would only add bytes.
     early = group.input is Input.REPLACED or (
         group.input is Input.REBUILT and settings.sketch == IMPORTANCE
     )
     kept = insert(
-        lambda matrix, seed: estimator.summarise(
-            as_rows(matrix, x.transposed), settings, seed, stream
-        ),
+        lambda matrix, seed: estimator.summarise(as_rows(matrix, x.transposed), seed, stream),
         [x.node, seed],
         first.forward.next if early else last_gradient,
         FORWARD if early else BACKWARD,
@@ -109,7 +111,7 @@ def _rewrite_group(joint: Joint, plan: Plan, group: Group, seed: Node, stream: i
         ]
         leaves = leaves if program.steps else [as_rows(leaves[0], x.transposed)]
         factors = estimator.factorise(
-            kept, ys, lambda drawn: program.run(leaves, drawn), settings, seed, stream
+            kept, ys, lambda drawn: program.run(leaves, drawn), seed, stream
         )
         ends = offsets[0] if offsets else None
         results = []

@@ -14,7 +14,7 @@ from torch.fx import Node
 
 from rmm_fx import _torch
 from rmm_fx._torch import operator_name
-from rmm_fx.passes import nodes
+from rmm_fx.passes.graph import nodes
 
 
 @dataclass(frozen=True)

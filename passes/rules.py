@@ -7,8 +7,24 @@ from collections.abc import Collection, Iterable
 
 from rmm_fx.names import Owner
 from rmm_fx.report import Reason
-from rmm_fx.sketches.estimator import Compact, Settings
-from rmm_fx.sketches.table import AUTO, EXACT, IMPORTANCE
+from rmm_fx.settings import Settings
+from rmm_fx.sketches.basis import Basis
+from rmm_fx.sketches.estimator import Estimator, Fixed
+from rmm_fx.sketches.projected import Projected
+from rmm_fx.sketches.sampled import Sampled
+from rmm_fx.sketches.table import AUTO, COUNTSKETCH, EXACT, IMPORTANCE
+
+
+@dataclasses.dataclass(frozen=True)
+class Compact(Settings):
+    """What `auto` saves where an input cannot be rebuilt."""
+
+
+def estimator_for(settings: Settings) -> Estimator:
+    rows, basis = Fixed(settings.ratio, settings.min_rows), Basis(settings.center, settings.rank)
+    if settings.sketch in (AUTO, IMPORTANCE):
+        return Sampled(rows, basis)
+    return Projected(settings.sketch, rows, basis, 8 if isinstance(settings, Compact) else None)
 
 
 def settle(owner: Owner, shape: tuple[int, int], head: bool) -> tuple[Settings, Reason | None]:
@@ -45,7 +61,11 @@ def resolve_auto(settings: Settings, stored: bool) -> Settings:
     """`stored` tells that a sketch is to be saved in the input's place."""
     if settings.sketch != AUTO:
         return settings
-    return Compact.like(settings) if stored else dataclasses.replace(settings, sketch=IMPORTANCE)
+    return (
+        Compact(**{**vars(settings), "sketch": COUNTSKETCH})
+        if stored
+        else dataclasses.replace(settings, sketch=IMPORTANCE)
+    )
 
 
 def is_head(shape: tuple[int, int], vocabularies: Collection[int]) -> bool:

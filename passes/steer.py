@@ -12,7 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy
 
 from rmm_fx import _torch
 from rmm_fx._torch import Graphs, operator_name
-from rmm_fx.passes import nodes
+from rmm_fx.passes.graph import nodes
 from rmm_fx.passes.joint import Joint
 from rmm_fx.passes.ledger import Ledger
 

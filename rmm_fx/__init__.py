@@ -1,5 +1,6 @@
 """Train in less memory and less time: `torch.compile(model, backend="rmm")`."""
 
+from rmm_fx.apply import apply
 from rmm_fx.backend import partitioner
 from rmm_fx.diagnostics.calibration import calibrate
 from rmm_fx.diagnostics.explanation import explain
@@ -7,7 +8,6 @@ from rmm_fx.diagnostics.noise import gradient_noise
 from rmm_fx.policy import Policy
 from rmm_fx.report import Reason, Report, RMMWarning
 from rmm_fx.sketches.table import register_sketch
-from rmm_fx.tracing import apply
 
 __all__ = [
     "Policy",

@@ -17,7 +17,7 @@ from rmm_fx.options import COMPILERS, Options, parse_options
 from rmm_fx.partition import Partitioner, parameters_among
 from rmm_fx.passes import pipeline
 from rmm_fx.policy import Policy, PolicyLike, as_policy
-from rmm_fx.sketches.estimator import uses_triton
+from rmm_fx.sketches.sampled import uses_triton
 
 
 def compile_graph(

@@ -17,7 +17,7 @@ from torch import Tensor, nn
 
 from rmm_fx import _torch
 from rmm_fx.policy import Policy, matches
-from rmm_fx.sketches.estimator import Settings
+from rmm_fx.settings import Settings
 
 # For each package, the attributes under which its wrappers hold the user's model.
 _WRAPPED_AS = {

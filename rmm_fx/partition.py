@@ -113,8 +113,8 @@ class Partitioner:
 @functools.cache
 def _source_hash() -> str:
     digest = hashlib.sha256()
-    package = Path(__file__).parent
-    for folder in (package, package / "sketches", Path(pipeline.__file__).parent):
-        for path in sorted(folder.glob("*.py")):
+    # `passes` may be a link, which a search of the package does not follow.
+    for folder in (Path(__file__).parent, Path(pipeline.__file__).parent):
+        for path in sorted(folder.rglob("*.py")):
             digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -16,7 +16,7 @@ from typing import Any
 
 import tomli_w
 
-from rmm_fx.sketches.estimator import Settings
+from rmm_fx.settings import Settings
 from rmm_fx.sketches.table import sketch_names
 
 LAYER_KEYS = tuple(field.name for field in dataclasses.fields(Settings))

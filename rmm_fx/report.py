@@ -24,6 +24,7 @@ class Reason(enum.StrEnum):
     NARROW = "its input is too narrow to gain from a sketch; name a sketch to force one"
     DATA_DEPENDENT = "its row count depends on the data"
     REPLICATED = "tensor-parallel ranks each hold a copy, and their gradients must agree"
+    COMPLEX = "complex layers are not sketched"
     GROUPED = "grouped experts take only the importance sketch"
     FROZEN = "frozen, so it has no weight gradient"
     NOT_FOUND = "no plain matmul gives its gradient (a custom op or autograd function, or not used)"

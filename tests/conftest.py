@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from rmm_fx.passes import cost
+from rmm_fx.passes import machine
 
 settings.register_profile(
     "seeded",
@@ -31,4 +31,4 @@ def _fresh_start(monkeypatch):
     torch.manual_seed(0)
     if torch.cuda.is_available():
         # The tests' models are far too small for a sketch to save time on a GPU.
-        monkeypatch.setattr(cost, "machine_for", lambda _: cost.Machine(1e9, 1e12, 0))
+        monkeypatch.setattr(machine, "machine_for", lambda _: machine.Machine(1e9, 1e12, 0))

@@ -1,7 +1,6 @@
 """What the planner decides on tiny joint graphs, as tables."""
 
 import pytest
-import torch
 from torch import nn
 
 import rmm_fx

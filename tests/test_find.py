@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 import rmm_fx
 from rmm_fx import Reason
-from rmm_fx.passes import cost
+from rmm_fx.passes import machine
 from tests.helpers import DEVICE, assert_sketches, mlp, randn, rmm
 
 
@@ -211,7 +211,7 @@ def test_padded_matmuls_are_found_and_the_models_own_padding_is_harmless(sketch)
 
 
 def test_where_launches_cost_time_auto_leaves_small_layers_exact(monkeypatch):
-    monkeypatch.setattr(cost, "machine_for", lambda _: cost.Machine(1e9, 1e12, 1e-4))
+    monkeypatch.setattr(machine, "machine_for", lambda _: machine.Machine(1e9, 1e12, 1e-4))
     small, large = (rmm_fx.explain(mlp(), randn(rows, 16)) for rows in (128, 16384))
     assert [layer.reason for layer in small.layers] == [Reason.NO_GAIN] * 2
     assert [layer.sketched for layer in large.layers] == [True] * 2

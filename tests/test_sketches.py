@@ -7,21 +7,30 @@ from hypothesis import strategies as st
 
 import rmm_fx
 from benchmarks.bias import LIMIT, bias_score
-from rmm_fx.sketches import estimator, table
-from rmm_fx.sketches.estimator import Compact, Settings
+from rmm_fx.sketches import table
+from rmm_fx.sketches.basis import Basis
+from rmm_fx.sketches.estimator import Fixed
+from rmm_fx.sketches.projected import Projected
+from rmm_fx.sketches.sampled import Sampled
 from tests.helpers import DEVICE, assert_unbiased, randn
 
 every_sketch = pytest.mark.parametrize("sketch", [table.IMPORTANCE, *table.PROJECTIONS, "8-bit"])
 
 
+def estimator_named(sketch, ratio=4, min_rows=1, center=True, rank=0):
+    rows, basis = Fixed(ratio, min_rows), Basis(center, rank)
+    if sketch == "8-bit":
+        return Projected(table.COUNTSKETCH, rows, basis, bits=8)
+    return Sampled(rows, basis) if sketch == table.IMPORTANCE else Projected(sketch, rows, basis)
+
+
 def estimates(x, y, draws, **keywords):
-    chosen = Settings(**{"min_rows": 1, **keywords})
-    chosen = Compact.like(chosen) if chosen.sketch == "8-bit" else chosen
+    chosen = estimator_named(**keywords)
     results = []
     for draw in range(draws):
         seed = torch.tensor(1000 * draw, device=DEVICE)
-        kept = estimator.summarise(x, chosen, seed, 3)
-        factors = estimator.factorise(kept, [y], x.__getitem__, chosen, seed, 3)
+        kept = chosen.summarise(x, seed, 3)
+        factors = chosen.factorise(kept, [y], x.__getitem__, seed, 3)
         results.append(factors.lefts[0].T @ factors.right)
     return torch.stack(results)
 
@@ -69,10 +78,10 @@ def test_another_sketch_in_backward_would_be_caught(sketch):
 @pytest.mark.parametrize("sketch", table.PROJECTIONS)
 @given(rows=st.integers(2, 3000), ratio=st.floats(1, 5000))
 def test_keeps_ceil_of_rows_over_ratio(sketch, rows, ratio):
-    chosen = Settings(sketch, ratio, min_rows=1)
-    kept = estimator.summarise(randn(rows, 3), chosen, torch.tensor(0, device=DEVICE), 0)
-    assert kept["sketch"].shape == (chosen.rows_kept(rows), 3)
-    assert rows / ratio * 0.999 <= chosen.rows_kept(rows) < rows / ratio * 1.001 + 1
+    chosen = estimator_named(sketch, ratio)
+    kept = chosen.summarise(randn(rows, 3), torch.tensor(0, device=DEVICE), 0)
+    assert kept["sketch"].shape == (chosen.rows.kept(rows), 3)
+    assert rows / ratio * 0.999 <= chosen.rows.kept(rows) < rows / ratio * 1.001 + 1
 
 
 @every_sketch

@@ -14,7 +14,7 @@ from rmm_fx.diagnostics.noise import Tally, tally
 from rmm_fx.diagnostics.probe import LossFunction
 from rmm_fx.passes.plan import Group, pays
 from rmm_fx.policy import Policy
-from rmm_fx.sketches.estimator import Settings
+from rmm_fx.settings import Settings
 from rmm_fx.sketches.table import IMPORTANCE
 
 _RATIOS = (16, 8, 4, 3, 2, 1.5)

@@ -17,9 +17,10 @@ from rmm_fx import notices
 from rmm_fx.diagnostics.probe import LossFunction, Observation, observe
 from rmm_fx.names import live_names
 from rmm_fx.passes.plan import Group
+from rmm_fx.passes.rules import estimator_for
 from rmm_fx.policy import Policy, PolicyLike, as_policy
 from rmm_fx.report import format_table
-from rmm_fx.sketches.estimator import Settings
+from rmm_fx.settings import Settings
 from rmm_fx.sketches.sums import widen
 from rmm_fx.sketches.table import EXACT
 
@@ -181,7 +182,7 @@ def _summary(name: str, total: Tally) -> LayerNoise:
         between_batch_variance=total.deviations / (count - 1) if count > 1 else None,
         noise=noise,
         alpha=alpha,
-        scaled_noise=noise * settings.rows_kept(rows) / max(rows - 1, 1),
+        scaled_noise=noise * estimator_for(settings).matmul_rows.kept(rows) / max(rows - 1, 1),
         bound=_quotient(alpha + 1, alpha),
     )
 

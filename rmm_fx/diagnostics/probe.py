@@ -23,9 +23,9 @@ from rmm_fx.partition import parameters_among
 from rmm_fx.passes import pipeline
 from rmm_fx.passes.plan import Group, Parameters
 from rmm_fx.passes.rewrite import as_rows, weight_gradient
+from rmm_fx.passes.rules import estimator_for
 from rmm_fx.policy import Policy
-from rmm_fx.sketches import estimator
-from rmm_fx.sketches.estimator import Settings
+from rmm_fx.settings import Settings
 from rmm_fx.sketches.sums import widen
 
 LossFunction = Callable[[Any, Any], Tensor]
@@ -52,10 +52,11 @@ class Observation:
         if len(x) <= settings.min_rows:
             return [0.0] * len(ys)
         seed = torch.tensor(0, device=x.device)
+        estimator = estimator_for(settings)
         errors = torch.zeros(_MOST_DRAWS, len(ys), dtype=torch.float64, device=x.device)
         for stream in range(_MOST_DRAWS):
-            kept = estimator.summarise(x, settings, seed, stream)
-            factors = estimator.factorise(kept, ys, x.__getitem__, settings, seed, stream)
+            kept = estimator.summarise(x, seed, stream)
+            factors = estimator.factorise(kept, ys, x.__getitem__, seed, stream)
             for index, layer in enumerate(self.group.layers):
                 estimate = weight_gradient(
                     layer, factors.lefts[index], factors.right, self.offsets, factors.drawn

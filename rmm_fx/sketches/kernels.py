@@ -98,7 +98,7 @@ def _sum(
 
 @triton.jit
 def _draw(
-    x_squares: tl.tensor,
+    x_sizes: tl.tensor,
     centre: tl.tensor,
     y_squares: tl.tensor,
     seed: tl.tensor,
@@ -119,7 +119,7 @@ def _draw(
     lane = tl.arange(0, BLOCK)
     floor = 0.0
     if WIDTH > 0:
-        floor = CENTRE_SHARE * _sum(centre, WIDTH, BLOCK, True)
+        floor = CENTRE_SHARE * _sum(centre, WIDTH, BLOCK, True) / WIDTH
     # A single layer's scale cancels against c.
     total0, total1, total2 = 1.0, 0.0, 0.0
     if LAYERS > 1:
@@ -142,7 +142,8 @@ def _draw(
         if LAYERS > 2:
             third = tl.load(y_squares + 2 * rows + row, inside, 0.0)
             share += third / tl.where(total2 > 0, total2, 1.0)
-        score = tl.sqrt(tl.load(x_squares + row, inside, 0.0) + floor) * tl.sqrt(share)
+        size = tl.load(x_sizes + row, inside, 0.0)
+        score = tl.sqrt(size * size + floor) * tl.sqrt(share)
         tl.store(scores + row, score, inside)
         mass += score
         count += (score > 0).to(tl.int32)
@@ -192,7 +193,7 @@ _tuned_draw = triton.autotune([triton.Config({"BLOCK": DRAW_BLOCK}, num_warps=DR
 
 @triton_op("rmm_fx::triton_draw", mutates_args=())
 def draw(
-    x_squares: Tensor,
+    x_sizes: Tensor,
     centre: Tensor | None,
     y_squares: Tensor,
     k: int,
@@ -201,16 +202,16 @@ def draw(
     stream: int,
 ) -> tuple[Tensor, Tensor]:
     """One launch of one program, which is all that B scores need."""
-    drawn, weights = seed.new_empty(k + spare), x_squares.new_empty(k + spare)
+    drawn, weights = seed.new_empty(k + spare), x_sizes.new_empty(k + spare)
     wrap_triton(_tuned_draw)[(1,)](
-        x_squares.contiguous(),
-        x_squares if centre is None else centre.contiguous(),
+        x_sizes.contiguous(),
+        x_sizes if centre is None else centre.contiguous(),
         y_squares,
         seed,
-        x_squares.new_empty(x_squares.shape),
+        x_sizes.new_empty(x_sizes.shape),
         drawn,
         weights,
-        x_squares.shape[0],
+        x_sizes.shape[0],
         k,
         k + spare,
         stream,

@@ -16,14 +16,23 @@ WORD = 2**32
 _MASK = WORD - 1
 
 
+# About how many entries of each tensor of a batch go into the seed.
+_CHECKED = 2**16
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
 @torch.library.custom_op("rmm_fx::seed", mutates_args=(), tags=(torch.Tag.nondeterministic_seeded,))
-def new_seed(device: torch.device, advance: bool) -> Tensor:
-    """A seed from the device's generator, different on each rank.
+def new_seed(batch: list[Tensor], advance: bool) -> Tensor:
+    """A seed from the generator of the batch's device, different on each rank.
+
+    A checksum of the batch goes in too: a program that seeds the generator at each step, or
+    restores it, would otherwise make the same draw for ever.
 
     A graph with dropout moves the generator by itself, and passes `advance=False`: its masks are
     then the ones Inductor would draw. A reentrant checkpoint first runs forward without gradients
     and so without this draw; its replay must not shift later masks, and advances after backward.
     """
+    device = batch[0].device
 
     def draw() -> Tensor:
         return torch.randint(2**62, (), device=device)
@@ -41,25 +50,37 @@ def new_seed(device: torch.device, advance: bool) -> Tensor:
         seed = draw()
     if distributed.is_available() and distributed.is_initialized():
         seed += distributed.get_rank() * WORD
+    for tensor in batch:
+        bits = torch.atleast_1d(tensor).view(_INTEGERS[tensor.element_size()])
+        seed += bits[..., :: max(bits.numel() // _CHECKED, 1)].sum()
     return seed
 
 
 @torch.library.custom_op("rmm_fx::pinned_seed", mutates_args=())
-def pinned_seed(device: torch.device, advance: bool) -> Tensor:
+def pinned_seed(batch: list[Tensor], advance: bool) -> Tensor:
     """`new_seed` for code that others may compile.
 
     No forward output needs a seed, so a partitioner would be free to draw it again in backward.
     """
-    return new_seed(device, advance)
+    return new_seed(batch, advance)
 
 
 @new_seed.register_fake
 @pinned_seed.register_fake
-def _(device: torch.device, advance: bool) -> Tensor:
-    return torch.empty((), dtype=torch.int64, device=device)
+def _(batch: list[Tensor], advance: bool) -> Tensor:
+    return batch[0].new_empty((), dtype=torch.int64)
 
 
 _torch.run_exactly_once(pinned_seed)
+
+
+def seed_to_bytes(seed: Tensor) -> Tensor:
+    """The form in which a seed is saved. A hook that casts it to any float type loses nothing."""
+    return ((seed >> torch.arange(0, 64, 8, device=seed.device)) & 255).to(torch.uint8)
+
+
+def seed_from_bytes(saved: Tensor) -> Tensor:
+    return (saved.long() << torch.arange(0, 64, 8, device=saved.device)).sum()
 
 
 def _mix(word: Tensor) -> Tensor:

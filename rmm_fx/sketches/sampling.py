@@ -27,14 +27,14 @@ def moments(output_grads: list[Tensor]) -> tuple[Tensor, Tensor]:
 
 
 def _empty_draw(
-    x_squares: Tensor, centre: Any, y_squares: Tensor, k: int, spare: int, seed: Tensor, stream: int
+    x_sizes: Tensor, centre: Any, y_squares: Tensor, k: int, spare: int, seed: Tensor, stream: int
 ) -> tuple[Tensor, Tensor]:
-    return seed.new_empty(k + spare), x_squares.new_empty(k + spare)
+    return seed.new_empty(k + spare), x_sizes.new_empty(k + spare)
 
 
 @functools.partial(opaque_on_cpu, fake=_empty_draw)
 def draw(
-    x_squares: Tensor,
+    x_sizes: Tensor,
     centre: Tensor | None,
     y_squares: Tensor,
     k: int,
@@ -44,12 +44,14 @@ def draw(
 ) -> tuple[Tensor, Tensor]:
     """Draw at most k distinct rows, in order, with probability `min(1, c |x_i| |y_i|)`.
 
+    `x_sizes` are the rows' root mean squares.
     Returns k + `spare` row numbers and their weights, 1 / probability. Unused slots have weight 0.
     If any input is not finite, every weight is NaN.
     """
-    rows = x_squares.shape[0]
+    rows = x_sizes.shape[0]
+    x_squares = x_sizes.square()
     if centre is not None:
-        x_squares = x_squares + CENTRE_SHARE * centre.square().sum()
+        x_squares = x_squares + CENTRE_SHARE * centre.square().mean()
     totals = y_squares.sum(1, keepdim=True)
     # Layers that share a draw count equally, whatever the scale of their gradients.
     y_share = (y_squares / torch.where(totals > 0, totals, 1)).sum(0)
@@ -74,4 +76,4 @@ def draw(
     drawn = torch.searchsorted(spans.cumsum(0), marks, right=True)
     used = (drawn < rows) & (slots < k)
     drawn = torch.where(used, drawn, rows - 1)
-    return drawn, (torch.where(used, WORD / spans[drawn], 0) + poison).to(x_squares.dtype)
+    return drawn, (torch.where(used, WORD / spans[drawn], 0) + poison).to(x_sizes.dtype)

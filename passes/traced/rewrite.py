@@ -18,14 +18,13 @@ from torch.fx import Node
 
 from rmm_fx import _torch
 from rmm_fx.names import Names, matrix_parameters, nearest_caller
-from rmm_fx.passes import nodes, rules
-from rmm_fx.passes.eager import SketchedLinears
-from rmm_fx.passes.exported import replace_export_checks
-from rmm_fx.passes.producers import Origin, call_name, changes_in_place, origin_of
+from rmm_fx.passes.choose import Choice, Exact, Facts, choose, is_head
+from rmm_fx.passes.graph import nodes
+from rmm_fx.passes.traced.eager import SketchedLinears
+from rmm_fx.passes.traced.exported import replace_export_checks
+from rmm_fx.passes.traced.producers import Origin, call_name, changes_in_place, origin_of
 from rmm_fx.policy import Policy
 from rmm_fx.report import LayerReport, Reason, Report
-from rmm_fx.sketches.estimator import Settings
-from rmm_fx.sketches.table import EXACT, IMPORTANCE
 
 
 @dataclass(frozen=True)
@@ -52,7 +51,7 @@ def rewrite_traced(
     inner = nodes.upstream_of([call.node for call in calls], graph)
     epochs = _mutation_epochs(result)
 
-    groups: dict[tuple[Node, int, Settings], list[_Call]] = defaultdict(list)
+    groups: dict[tuple[Node, int, Choice], list[_Call]] = defaultdict(list)
     layers = []
     # Inputs that an exact gradient needs in full.
     needed: set[Node] = set()
@@ -63,18 +62,18 @@ def rewrite_traced(
         owner = owners[nearest_caller([owner.name for owner in owners], path)]
         shape = _shape(result, call)
         head = any(weight is table for table in tables) or (
-            call.node not in inner and rules.is_head(shape, [len(table) for table in tables])
+            call.node not in inner and is_head(shape, [len(table) for table in tables])
         )
-        settings, reason = rules.settle(owner, shape, head)
-        layers.append(
-            LayerReport(
-                owner.name, shape, settings.sketch, 1 if reason else settings.ratio, reason=reason
-            )
-        )
-        if reason is not None and weight.requires_grad:
-            needed.add(call.input)
-        if settings.sketch != EXACT:
-            groups[call.input, epochs[call.node], settings].append(call)
+        choice = choose(owner, Facts(shape, head))
+        gradient = choice.with_input
+        if isinstance(gradient, Exact):
+            layers.append(LayerReport(owner.name, shape, reason=gradient.reason))
+            if weight.requires_grad:
+                needed.add(call.input)
+        else:
+            layers.append(LayerReport(owner.name, shape, gradient.sketch, gradient.rows.ratio))
+        if not isinstance(gradient, Exact) or gradient.frees_input:
+            groups[call.input, epochs[call.node], choice].append(call)
 
     found = {id(_attribute(result, call.weight)) for call in calls} | set(map(id, tables))
     layers += [
@@ -89,8 +88,8 @@ def rewrite_traced(
 
     # Replacing one group changes the input nodes of later ones, so decide everything first.
     replacements = [
-        _module_for(result, group, policy, settings, stream, epochs, needed)
-        for stream, ((_, _, settings), group) in enumerate(groups.items())
+        _module_for(result, group, policy, choice, stream, epochs, needed)
+        for stream, ((_, _, choice), group) in enumerate(groups.items())
     ]
     renamed: dict[Node, Node] = {}
     for group, (replacement, sources) in zip(groups.values(), replacements, strict=True):
@@ -182,7 +181,7 @@ def _module_for(
     module: fx.GraphModule,
     group: list[_Call],
     policy: Policy,
-    settings: Settings,
+    choice: Choice,
     stream: int,
     epochs: dict[Node, int],
     needed: set[Node],
@@ -191,11 +190,10 @@ def _module_for(
     if origin.rebuild is None and group[0].input in needed:
         origin = Origin(held=True)
     stored = not origin.held and origin.rebuild is None
-    shapes = [_shape(module, call) for call in group]
-    settings = rules.resolve_auto(settings, stored and rules.may_store(settings, shapes))
-    rebuild = origin.rebuild if settings.sketch == IMPORTANCE else None
+    gradient = choice.without_input if stored and choice.without_input else choice.with_input
+    rebuild = origin.rebuild if isinstance(gradient, Exact) or gradient.reads_rows else None
     transposed = tuple(call.transposed for call in group)
-    replacement = SketchedLinears(policy, settings, stream, transposed, origin.held, rebuild)
+    replacement = SketchedLinears(policy, gradient, stream, transposed, origin.held, rebuild)
     return replacement, list(origin.sources) if rebuild else []
 
 

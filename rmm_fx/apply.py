@@ -7,8 +7,8 @@ from torch import fx, nn
 
 from rmm_fx import notices
 from rmm_fx.names import Names
-from rmm_fx.passes.eager import SketchedLinears
-from rmm_fx.passes.traced import rewrite_traced
+from rmm_fx.passes.traced.eager import SketchedLinears
+from rmm_fx.passes.traced.rewrite import rewrite_traced
 from rmm_fx.policy import PolicyLike, as_policy
 from rmm_fx.report import Reason
 

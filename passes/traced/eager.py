@@ -8,12 +8,10 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from rmm_fx.passes.producers import Rebuild
+from rmm_fx.passes.choose import Exact, Gradient
+from rmm_fx.passes.traced.producers import Rebuild
 from rmm_fx.policy import Policy
-from rmm_fx.sketches import estimator
-from rmm_fx.sketches.estimator import MOST_SHARERS, Settings
-from rmm_fx.sketches.randomness import pinned_seed
-from rmm_fx.sketches.table import IMPORTANCE
+from rmm_fx.sketches.randomness import pinned_seed, seed_from_bytes, seed_to_bytes
 
 
 class SketchedLinears(nn.Module):
@@ -25,18 +23,18 @@ class SketchedLinears(nn.Module):
     def __init__(
         self,
         policy: Policy,
-        settings: Settings,
+        gradient: Gradient,
         stream: int,
         transposed: tuple[bool, ...],
         held: bool,
         rebuild: Rebuild | None,
     ) -> None:
         super().__init__()
-        self.settings, self.stream, self.transposed = settings, stream, transposed
+        self.gradient, self.stream, self.transposed = gradient, stream, transposed
         self.policy, self.held, self.rebuild = policy, held, rebuild
 
     def extra_repr(self) -> str:
-        return repr(self.settings)
+        return repr(self.gradient)
 
     def forward(self, x: Tensor, sources: tuple[Any, ...], *tensors: Any) -> tuple[Tensor, ...]:
         weights = [
@@ -44,7 +42,8 @@ class SketchedLinears(nn.Module):
         ]
         biases = list(tensors[1::2])
         training = torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
-        if not training or x.numel() <= self.settings.min_rows * x.shape[-1]:
+        min_rows = 0 if isinstance(self.gradient, Exact) else self.gradient.rows.min_rows
+        if not training or x.numel() <= min_rows * x.shape[-1]:
             return tuple(functional.linear(x, *pair) for pair in zip(weights, biases, strict=True))
 
         rebuild = self.rebuild if self.rebuild and self.rebuild.fits(sources, x) else None
@@ -56,9 +55,9 @@ class SketchedLinears(nn.Module):
             operands = [None if tensor is None else tensor.to(dtype) for tensor in operands]
         # Autograd holds the input itself, not a copy that a reshape or a cast had to make.
         held = self.held and x.requires_grad and x.is_contiguous() and operands[0].dtype == x.dtype
-        seed = pinned_seed(x.device, True)
+        seed = pinned_seed([rows.detach()], True)
         outputs = _Linears.apply(
-            self.settings, self.stream, held, rebuild, seed, *operands, *sources, len(weights)
+            self.gradient, self.stream, held, rebuild, seed, *operands, *sources, len(weights)
         )
         return tuple(output.view(*x.shape[:-1], output.shape[-1]) for output in outputs)
 
@@ -67,7 +66,7 @@ class _Linears(torch.autograd.Function):
     @staticmethod
     def forward(
         ctx: Any,
-        settings: Settings,
+        gradient: Gradient,
         stream: int,
         held: bool,
         rebuild: Rebuild | None,
@@ -77,23 +76,31 @@ class _Linears(torch.autograd.Function):
     ) -> tuple[Tensor, ...]:
         count = rest[-1]
         weights, biases, sources = rest[:count], rest[count : 2 * count], rest[2 * count : -1]
-        sampled = settings.sketch == IMPORTANCE
         # A summary in forward pays only if it lets the input go.
-        early = settings.ratio > 1 and not held and (rebuild is not None or not sampled)
+        early = (
+            not isinstance(gradient, Exact)
+            and not held
+            and (rebuild is not None or not gradient.reads_rows)
+        )
         with torch.autocast(x.device.type, enabled=False):
-            kept = estimator.summarise(x, settings, seed, stream) if early else {}
+            kept = (
+                gradient.summarise(x, seed, stream)
+                if early and not isinstance(gradient, Exact)
+                else {}
+            )
             outputs = tuple(
                 functional.linear(x, *pair) for pair in zip(weights, biases, strict=True)
             )
         needed = sources if rebuild else () if early else (x,)
-        ctx.save_for_backward(seed, *weights, *kept.values(), *needed)
-        ctx.plan = settings, stream, rebuild, count, list(kept), len(sources)
+        ctx.save_for_backward(seed_to_bytes(seed), *weights, *kept.values(), *needed)
+        ctx.plan = gradient, stream, rebuild, count, list(kept), len(sources)
         return outputs
 
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
-        settings, stream, rebuild, count, keys, source_count = ctx.plan
+        gradient, stream, rebuild, count, keys, source_count = ctx.plan
         seed, *saved = ctx.saved_tensors
+        seed = seed_from_bytes(seed)
         weights, needed = saved[:count], tuple(saved[count + len(keys) :])
         kept = dict(zip(keys, saved[count:], strict=False))
         wants_input, *wanted = ctx.needs_input_grad[5:]
@@ -106,16 +113,17 @@ class _Linears(torch.autograd.Function):
         sums: dict[int, Tensor] = {}
         trained = [index for index in range(count) if wanted[index]]
         with torch.autocast(seed.device.type, enabled=False), torch.no_grad():
-            if settings.ratio == 1:
+            if isinstance(gradient, Exact):
                 x = take_rows(slice(None))
                 for index in trained:
                     weight_grads[index] = output_grads[index].T @ x
             else:
-                kept = kept or estimator.summarise(needed[0], settings, seed, stream)
-                for start in range(0, len(trained), MOST_SHARERS):
-                    sharers = trained[start : start + MOST_SHARERS]
+                kept = kept or gradient.summarise(needed[0], seed, stream)
+                most = min(gradient.most_layers, count)
+                for start in range(0, len(trained), most):
+                    sharers = trained[start : start + most]
                     ys = [output_grads[index] for index in sharers]
-                    factors = estimator.factorise(kept, ys, take_rows, settings, seed, stream)
+                    factors = gradient.factorise(kept, ys, take_rows, seed, stream)
                     sums.update(zip(sharers, factors.column_sums or (), strict=False))
                     for index, left in zip(sharers, factors.lefts, strict=True):
                         weight_grads[index] = left.T @ factors.right

@@ -1,0 +1,1 @@
+"""Reading a joint graph, and tracing new code into it."""

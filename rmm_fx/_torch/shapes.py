@@ -1,0 +1,35 @@
+"""Symbolic sizes."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from rmm_fx._torch.lookup import need
+
+
+def hint(size: int | torch.SymInt) -> int:
+    """A size's value in the batch being compiled, without a guard on it."""
+    if isinstance(size, int):
+        return size
+    return 1024 if size.node.hint is None else int(size.node.hint)
+
+
+def known(condition: bool | torch.SymBool) -> bool:
+    """Whether a condition on sizes holds for every batch, without a guard on it."""
+    return bool(need("fx.experimental.symbolic_shapes", "statically_known_true")(condition))
+
+
+def clamp_size(size: int, least: int, most: int) -> int:
+    """`min(most, max(least, size))` for sizes that may be symbolic, without a guard on them."""
+    # Dynamo in torch 2.11 cannot trace `sym_max` of plain numbers.
+    if all(isinstance(value, int) for value in (size, least, most)):
+        return min(most, max(least, size))
+    return torch.sym_min(most, torch.sym_max(least, size))
+
+
+def depends_on_data(value: Any) -> bool:
+    """Whether a size, or a tensor's shape, is known only once other tensors' values are."""
+    sized = isinstance(value, torch.Tensor | torch.SymInt)
+    return sized and bool(need("fx.experimental.symbolic_shapes", "free_unbacked_symbols")(value))
