@@ -16,6 +16,9 @@ from rmm_fx.sketches.projected import Projected
 from rmm_fx.sketches.sampled import Sampled
 from rmm_fx.sketches.table import AUTO, COUNTSKETCH, EXACT, IMPORTANCE
 
+# Above this size, an embedding is taken to be of words and not of positions.
+LARGE_VOCABULARY = 8000
+
 
 @dataclass(frozen=True)
 class Exact:
@@ -41,7 +44,7 @@ class Facts:
     grouped: bool = False
     replicated: bool = False
     data_dependent: bool = False
-    # The row count, where it is the same in every batch.
+    # The most rows that any batch can have, where that is known.
     rows: int | None = None
 
 
@@ -94,7 +97,9 @@ def _reason_to_be_exact(owner: Owner, facts: Facts) -> Reason | None:
 def is_head(shape: tuple[int, int], vocabularies: Collection[int]) -> bool:
     """Whether a model's last layer scores a vocabulary, given the sizes of its embeddings."""
     outputs, inputs = shape
-    return (outputs in vocabularies and outputs > inputs) or outputs > max(8000, 4 * inputs)
+    return (outputs in vocabularies and outputs > inputs) or outputs > max(
+        LARGE_VOCABULARY, 4 * inputs
+    )
 
 
 def _is_wide(shape: tuple[int, int]) -> bool:

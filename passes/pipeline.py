@@ -1,4 +1,4 @@
-"""The whole joint pass: find, plan, rewrite, recompute, partition."""
+"""The whole joint pass: find, plan, rewrite, cut, describe."""
 
 from __future__ import annotations
 
@@ -7,109 +7,69 @@ from typing import Any
 
 from torch import fx
 
-from rmm_fx import _torch
 from rmm_fx._torch import Graphs
-from rmm_fx.passes import rules, steer
-from rmm_fx.passes.blocks import block_boundaries, unchained
-from rmm_fx.passes.find import Layer, find_layers
-from rmm_fx.passes.joint import Joint, analyse
-from rmm_fx.passes.ledger import Ledger
-from rmm_fx.passes.normalise import normalise
-from rmm_fx.passes.plan import Group, Input, Parameters, Plan, plan
-from rmm_fx.passes.recompute import recompute
-from rmm_fx.passes.rewrite import rewrite
-from rmm_fx.report import LayerReport, Reason, Report
-from rmm_fx.sketches.table import EXACT, IMPORTANCE
+from rmm_fx.passes import partition
+from rmm_fx.passes.choose import Exact
+from rmm_fx.passes.describe import GraphReport, describe
+from rmm_fx.passes.find.blocks import block_boundaries
+from rmm_fx.passes.find.layers import find_layers
+from rmm_fx.passes.graph.inputs import Inputs
+from rmm_fx.passes.graph.joint import Joint, analyse
+from rmm_fx.passes.graph.normalise import normalise
+from rmm_fx.passes.plan.decisions import Plan
+from rmm_fx.passes.plan.groups import group_layers
+from rmm_fx.passes.plan.ledger import Ledger
+from rmm_fx.passes.plan.planner import plan
+from rmm_fx.passes.rewrite.treatments import rewrite
 
 
 @dataclass(frozen=True)
-class GraphReport:
-    """A graph can serve many layers, so its report names them by call path and by weight input."""
+class Request:
+    """What the pass needs to know besides the graph."""
 
-    report: Report
-    weights: tuple[int, ...]
+    inputs: Inputs
+    memory_budget: float | None
 
 
 @dataclass(frozen=True)
 class Survey:
-    """A joint graph, Inductor's partition of it, and the plan for it."""
+    """A joint graph, what Inductor makes of it, and the plan for it."""
 
     joint: Joint
     inductor: Graphs
-    boundaries: list[fx.Node]
+    inductor_bytes: int
+    baseline: Ledger
     plan: Plan
 
 
 def survey(
-    module: fx.GraphModule, inputs: Any, parameters: Parameters, options: dict[str, Any]
+    module: fx.GraphModule, arguments: Any, options: dict[str, Any], request: Request
 ) -> Survey:
-    """Plan without rewriting. `options` are the keyword arguments that a partitioner gets."""
+    """Plan without rewriting. `arguments` and `options` are what torch gives a partitioner."""
     normalise(module)
-    joint = _analyse(module, parameters, options)
-    inductor = steer.partition_copy(joint, inputs, _for_partitioner(options))
-    baseline = steer.saved_by(inductor[1], joint) | steer.dropout_seeds(joint)
-    boundaries = block_boundaries(joint, baseline)
-    exact = unchained(Ledger.of(joint, baseline), boundaries)
-    return Survey(
-        joint, inductor, boundaries, plan(joint, find_layers(joint), parameters.trainable, exact)
+    joint = analyse(module, options["num_fwd_outputs"], request.inputs)
+    inductor = partition.inductor_graphs(joint, arguments, options)
+    baseline = partition.ledger_of(inductor[1], joint)
+    before = partition.activation_bytes(inductor[1], joint)
+    decided = plan(
+        baseline,
+        group_layers(joint, find_layers(joint), request.inputs),
+        block_boundaries(joint, baseline.saved),
+        None if request.memory_budget is None else request.memory_budget * before,
     )
+    return Survey(joint, inductor, before, baseline, decided)
 
 
 def run(
-    module: fx.GraphModule,
-    inputs: Any,
-    parameters: Parameters,
-    memory_budget: float | None,
-    options: dict[str, Any],
+    module: fx.GraphModule, arguments: Any, options: dict[str, Any], request: Request
 ) -> tuple[Graphs, GraphReport]:
-    found = survey(module, inputs, parameters, options)
-    groups = found.plan.groups
-    graphs, recomputed = found.inductor, []
-    before = after = steer.activation_bytes(graphs[1], found.joint)
-    if memory_budget is not None or any(g.reason is None or g.bytes_freed for g in groups):
-        summaries = rewrite(found.joint, found.plan)
-        module.graph.eliminate_dead_code()
-        joint = _analyse(module, parameters, options)
-        ledger = Ledger.of(joint, found.plan.saved | summaries)
-        most_bytes = None if memory_budget is None else memory_budget * before
-        recomputed = recompute(
-            ledger, found.boundaries, most_bytes, sum(g.time_saved for g in groups)
-        )
-        graphs = steer.partition_as(
-            Ledger.of(joint, ledger.saved), inputs, _for_partitioner(options)
-        )
-        after = steer.activation_bytes(graphs[1], joint)
-    layers = [(group, layer) for group in groups for layer in group.layers]
-    reports = tuple(_describe(group, layer) for group, layer in layers)
-    report = Report(reports, tuple(recomputed), after, before, memory_budget)
-    return graphs, GraphReport(report, tuple(layer.weight for _, layer in layers))
-
-
-def _analyse(module: fx.GraphModule, parameters: Parameters, options: dict[str, Any]) -> Joint:
-    static = set(options.get("static_lifetime_input_indices") or ())
-    return analyse(
-        module, options["num_fwd_outputs"], parameters.trainable, parameters.frozen, static
-    )
-
-
-def _for_partitioner(options: dict[str, Any]) -> dict[str, Any]:
-    return {key: value for key, value in options.items() if key != "num_fwd_outputs"}
-
-
-def _describe(group: Group, layer: Layer) -> LayerReport:
-    settings, rows = group.settings, _torch.hint(layer.activation.rows)
-    untouched = (
-        group.reason is not None and not group.bytes_freed and group.input is not Input.REBUILT
-    )
-    still_saved = settings.sketch == IMPORTANCE and group.input is Input.KEPT
-    return LayerReport(
-        name=layer.path,
-        shape=layer.shape,
-        sketch=EXACT if untouched else settings.sketch,
-        ratio=1 if group.reason else settings.ratio,
-        rows=rows,
-        rows_kept=rows if group.reason else rules.estimator_for(settings).matmul_rows.kept(rows),
-        bytes_freed=group.bytes_freed if layer is group.layers[0] else 0,
-        flops=layer.flops,
-        reason=group.reason or (Reason.INPUT_KEPT if still_saved else None),
-    )
+    found = survey(module, arguments, options, request)
+    decided, graphs, joint = found.plan, found.inductor, found.joint
+    report = describe(joint, decided, found.inductor_bytes, request.memory_budget)
+    exact = all(isinstance(gradient, Exact) for gradient in decided.gradients.values())
+    if decided.asked or request.memory_budget is not None or not exact:
+        saved = decided.saved | rewrite(joint, decided)
+        joint = analyse(module, joint.forward_outputs, request.inputs)
+        graphs = partition.cut(joint, saved, found.baseline, arguments, options)
+    # Where shapes vary, the plan's own count is that of a large batch, scaled down.
+    return graphs, report.with_saved_bytes(partition.activation_bytes(graphs[1], joint))

@@ -1,7 +1,7 @@
 """Train in less memory and less time: `torch.compile(model, backend="rmm")`."""
 
 from rmm_fx.apply import apply
-from rmm_fx.backend import partitioner
+from rmm_fx.backend.partitioner import partitioner
 from rmm_fx.diagnostics.calibration import calibrate
 from rmm_fx.diagnostics.explanation import explain
 from rmm_fx.diagnostics.noise import gradient_noise

@@ -5,12 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 from rmm_fx import _torch
-from rmm_fx.backend import compile_graph as backend
-from rmm_fx.options import parse_options
-from rmm_fx.watch import WatchedCalls
+from rmm_fx.backend import recompiles
+from rmm_fx.backend.calls import Calls
+from rmm_fx.backend.compile import compile_graph as backend
+from rmm_fx.backend.options import parse_options
 
 
-def _settle_options(keywords: dict[str, Any]) -> dict[str, Any]:
+def _on_torch_compile(keywords: dict[str, Any]) -> tuple[dict[str, Any], Calls]:
     """Read a policy file once, and make equal settings equal arguments.
 
     Dynamo shares code between equal arguments. A bare path would go on meaning the policy that the
@@ -19,9 +20,15 @@ def _settle_options(keywords: dict[str, Any]) -> dict[str, Any]:
     try:
         parsed = parse_options(keywords.get("mode"), keywords.get("options"))
     except (ValueError, OSError):
-        return keywords  # The backend raises this again, where torch expects a backend's errors.
-    return parsed.as_keywords()
+        # The backend raises this again, where torch expects a backend's errors.
+        return keywords, Calls(None)
+    return parsed.as_keywords(), Calls(parsed.policy)
 
 
-backend.reset = _torch.reset_cuda_graphs  # type: ignore[attr-defined]
-_torch.on_torch_compile(backend, _settle_options, WatchedCalls)
+def _reset() -> None:
+    _torch.reset_cuda_graphs()
+    recompiles.forget()
+
+
+backend.reset = _reset  # type: ignore[attr-defined]
+_torch.on_torch_compile(backend, _on_torch_compile)

@@ -1,83 +1,88 @@
-"""Tell the user, once, when something they asked for did not happen."""
+"""What to tell the user when something they asked for did not happen. It keeps no state."""
 
 from __future__ import annotations
 
 import difflib
 import warnings
-import weakref
 from collections import Counter
 from collections.abc import Collection, Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from torch import nn
 
 from rmm_fx import _torch
-from rmm_fx.names import Holder, Names, linear_weights, live_names, matrix_parameters
+from rmm_fx.names import Names, linear_weights, matrix_parameters, within
 from rmm_fx.policy import Policy, matches
 from rmm_fx.report import Reason, Report, RMMWarning
 from rmm_fx.sketches.table import AUTO, EXACT
 
-NOTHING_COMPILED = (
-    "no layer is sketched: Dynamo gave the backend no graph. It skips the code of torch.nn's own "
-    "classes under model.compile(), so for those use model = torch.compile(model, ...). Otherwise, "
-    "run with TORCH_LOGS=graph_breaks to see why"
+HOOK_DID_NOT_RUN = (
+    "torch.compile did not run the backend's set-up: checkpointed layers may train eagerly, and "
+    'inference counts towards the recompile limit of training. Pass backend="rmm" itself, not a '
+    "function that calls it; if you do, this version of torch is not supported"
 )
 
 # The reasons for which a layer stays exact whatever the policy says.
 _OVERRULING = (Reason.DATA_DEPENDENT, Reason.REPLICATED, Reason.GROUPED)
 
 
-@dataclass
-class _History:
-    """What has happened to one model so far."""
+@dataclass(frozen=True)
+class Outcome:
+    """What the backend did with a model. A parameter is its module's id and its attribute."""
 
-    active: bool = False
-    reached: set[str] = field(default_factory=set)
-    found: set[str] = field(default_factory=set)
-    told: set[str] = field(default_factory=set)
+    report: Report
+    # Why matrices that look like layers' weights were not taken for any.
+    skipped: Sequence[Reason]
+    # The parameters that the graphs read, and those of their linear layers.
+    reached: Collection[tuple[int, str]]
+    found: Collection[tuple[int, str]]
+    # Whether any graph so far has sketched a layer or saved fewer bytes.
+    active: bool
 
 
-_histories: weakref.WeakKeyDictionary[nn.Module | Policy, _History] = weakref.WeakKeyDictionary()
-
-
-def check(
-    policy: Policy, report: Report, reached: Sequence[Holder], found: Sequence[Holder]
-) -> None:
-    """Warn of whatever is wrong with a pass over a model.
-
-    `reached` holds the parameters that the graphs read, and `found` those of their linear layers.
-    """
-    names = live_names()
-    modules = [module for module, _ in reached]
-    models = names.outermost(modules)
-    history = _histories.setdefault(models[0] if models else policy, _History())
-    history.reached.update(names.of_layer(*holder)[0] for holder in reached)
-    history.found.update(names.of_layer(*holder)[0] for holder in found)
-    history.active |= is_active(report)
-
-    compiled = filter(_torch.is_compiled, names.around(modules))
+def about_a_run(
+    policy: Policy, outcome: Outcome, models: Sequence[nn.Module], names: Names
+) -> list[str]:
+    modules, report = within(models), outcome.report
+    running = [module for module in modules if any(p in outcome.reached for p in _places(module))]
+    compiled = within(filter(_torch.is_compiled, names.around(running)))
     missed = [
-        name
-        for module, attribute, weight in linear_weights(_within(compiled))
-        if weight.grad is not None
-        and (name := names.of_layer(module, attribute)[0]) not in history.reached
+        names.of_layer(module, attribute)[0]
+        for module, attribute, weight in linear_weights(compiled)
+        if weight.grad is not None and (id(module), attribute) not in outcome.reached
     ]
+    not_linear = {
+        names.of_layer(module, place[1])[0]
+        for module in running
+        for place in _places(module)
+        if place in outcome.reached and place not in outcome.found
+    }
+    idle = not outcome.active and not asks_for_nothing(policy)
     messages = [
-        *_unused_rules(policy, names, _within(models), history.reached - history.found),
+        *_unused_rules(policy, names, modules, not_linear),
         _overruled(policy, report),
         report.missed_budget,
-        None if history.active or asks_for_nothing(policy) else nothing_sketched(report),
+        nothing_sketched(report, outcome.skipped) if idle else None,
         _never_compiled(missed),
     ]
-    for message in filter(None, messages):
-        # Figures in a message differ between batches; its first clause does not.
-        if (topic := message.partition(":")[0]) not in history.told:
-            history.told.add(topic)
-            warn(message)
+    return [message for message in messages if message]
 
 
-def _within(modules: Iterable[nn.Module]) -> Iterable[nn.Module]:
-    return {id(inner): inner for module in modules for inner in module.modules()}.values()
+def _places(module: nn.Module) -> list[tuple[int, str]]:
+    return [(id(module), attribute) for attribute in _torch.own_parameters(module)]
+
+
+def nothing_compiled(at_limit: bool) -> str:
+    if at_limit:
+        return (
+            "a training step ran without the backend: Dynamo has reached its recompile_limit, or "
+            "given up on new inputs. Run with TORCH_LOGS=recompiles to see why"
+        )
+    return (
+        "no layer is sketched: Dynamo gave the backend no graph. It skips the code of torch.nn's "
+        "own classes under model.compile(), so for those use model = torch.compile(model, ...). "
+        "Otherwise, run with TORCH_LOGS=graph_breaks to see why"
+    )
 
 
 def _overruled(policy: Policy, report: Report) -> str | None:
@@ -104,8 +109,8 @@ def asks_for_nothing(policy: Policy) -> bool:
     return all(settings.ratio == 1 or settings.sketch == EXACT for settings in every)
 
 
-def nothing_sketched(report: Report) -> str:
-    causes = Counter(layer.reason for layer in report.layers)
+def nothing_sketched(report: Report, skipped: Iterable[Reason] = ()) -> str:
+    causes = Counter([*(layer.reason for layer in report.layers), *skipped])
     found = "; ".join(f"{count} x {reason}" for reason, count in causes.most_common())
     none = "the compiled code has no linear layer whose weight is a trainable nn.Parameter"
     return f"no layer is sketched: {found or none}"
@@ -116,7 +121,7 @@ def _never_compiled(layers: Sequence[str]) -> str | None:
         return None
     return (
         f"some layers never reach the backend, and train exactly: {some(layers)}. Dynamo skipped "
-        "their code; run with TORCH_LOGS=graph_breaks to see why"
+        "their code or reached its recompile_limit; TORCH_LOGS=graph_breaks,recompiles says which"
     )
 
 

@@ -27,9 +27,12 @@ class Reason(enum.StrEnum):
     COMPLEX = "complex layers are not sketched"
     GROUPED = "grouped experts take only the importance sketch"
     FROZEN = "frozen, so it has no weight gradient"
+    NO_BATCH = "its input comes from parameters alone, as learned queries do, and not from a batch"
+    MIXED_WEIGHT = "its weight is combined with an input before the matmul; make a mask a buffer"
+    CONTROL_FLOW = "it is inside the body of a while_loop, cond, scan or map"
     NOT_FOUND = "no plain matmul gives its gradient (a custom op or autograd function, or not used)"
     NOT_REACHED = "not in a compiled graph: it is unused, or Dynamo skipped its code"
-    INPUT_KEPT = "its input cannot be rebuilt and is still saved; countsketch would free it"
+    INPUT_KEPT = "its input cannot be recomputed and is still saved; countsketch would free it"
 
 
 @dataclass(frozen=True)
@@ -69,6 +72,8 @@ class Report:
     saved_bytes: int = 0
     inductor_saved_bytes: int = 0
     memory_budget: float | None = None
+    # The predicted most that forward and backward take above the weights, gradients included.
+    peak_bytes: int = 0
 
     @property
     def saved_share(self) -> float:
@@ -88,17 +93,6 @@ class Report:
         return (
             f"memory_budget={self.memory_budget} cannot be met: "
             f"the lowest that can is {lowest}, which is what was used"
-        )
-
-    @classmethod
-    def combine(cls, reports: Sequence[Report]) -> Report:
-        """One report for a forward pass that ran as several graphs."""
-        return cls(
-            tuple(layer for report in reports for layer in report.layers),
-            tuple(tensor for report in reports for tensor in report.recomputed),
-            sum(report.saved_bytes for report in reports),
-            sum(report.inductor_saved_bytes for report in reports),
-            next((report.memory_budget for report in reports), None),
         )
 
     def __str__(self) -> str:
@@ -121,7 +115,8 @@ class Report:
             f"Sketched: {sum(layer.sketched for layer in self.layers)} of {len(self.layers)} "
             f"layers, {self.sketched_flops_share:.0%} of the weight-gradient FLOPs\n"
             f"Saved for backward: {format_bytes(self.saved_bytes)}, against Inductor's "
-            f"{format_bytes(self.inductor_saved_bytes)} ({self.saved_share:.2f}x)"
+            f"{format_bytes(self.inductor_saved_bytes)} ({self.saved_share:.2f}x)\n"
+            f"Predicted peak: {format_bytes(self.peak_bytes)} above the weights, gradients included"
         )
         return "\n\n".join(filter(None, [*parts, self.missed_budget]))
 

@@ -269,7 +269,7 @@ def test_every_mode_trains(mode):
     model = nn.Linear(16, 16).to(DEVICE)
     compiled = torch.compile(model, backend="rmm", mode=mode)
     assert noisy_names(model, compiled, randn(128, 16)) == {"weight"}
-    assert _torch.inductor_config(mode, {}) == rmm_fx.options.parse_options(mode).inductor
+    assert _torch.inductor_config(mode, {}) == rmm_fx.backend.options.parse_options(mode).inductor
 
 
 def test_a_torch_that_lacks_a_name_gets_a_clear_error(monkeypatch):

@@ -17,7 +17,8 @@ import transformers
 
 import rmm_fx
 from benchmarks import architectures
-from rmm_fx import cli, demo, options
+from rmm_fx import cli, demo
+from rmm_fx.backend import options
 from rmm_fx.sketches import table
 from tests.helpers import ROOT
 

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rmm_fx import Policy
-from rmm_fx.options import parse_options
+from rmm_fx.backend.options import parse_options
 from rmm_fx.policy import matches
 from rmm_fx.sketches.table import sketch_names
 from tests.helpers import ROOT

@@ -19,7 +19,7 @@ RESHAPES = {"view", "_unsafe_view", "reshape", "alias", "detach", "unsqueeze", "
 CASTS = {"convert_element_type", "_to_copy"}
 VIEWS = RESHAPES | {
     *("permute", "t", "transpose", "expand", "slice", "select"),
-    *("split", "split_with_sizes", "unbind"),
+    *("split", "split_with_sizes", "unbind", "as_strided", "broadcast_in_dim"),
 }
 
 
@@ -33,7 +33,11 @@ def is_tensor(node: Node) -> bool:
 
 def holds_tensors(node: Node) -> bool:
     """A tensor, or the tuple that an operator with several results returns."""
-    return any(isinstance(leaf, torch.Tensor) for leaf in _torch.flatten(value(node))[0])
+    held = value(node)
+    return isinstance(held, torch.Tensor) or (
+        isinstance(held, tuple | list)
+        and any(isinstance(leaf, torch.Tensor) for leaf in _torch.flatten(held)[0])
+    )
 
 
 def shape(node: Node) -> list[int]:
@@ -61,6 +65,26 @@ def is_view(node: Node) -> bool:
     return name in VIEWS or (name == "getitem" and is_view(source(node)))
 
 
+def reinterprets(node: Node) -> bool:
+    """A view that reads the same bits as another type."""
+    return operator_name(node) == "view" and value(node).dtype != value(source(node)).dtype
+
+
+def is_reshape(node: Node) -> bool:
+    return operator_name(node) in RESHAPES and not reinterprets(node)
+
+
+def is_precise(node: Node) -> bool:
+    """A float of 16 bits or more. Rounding to anything less is not even nearly linear."""
+    dtype = value(node).dtype
+    return (dtype.is_floating_point or dtype.is_complex) and dtype.itemsize > 1
+
+
+def is_cast(node: Node) -> bool:
+    """A cast that keeps the values, to rounding."""
+    return operator_name(node) in CASTS and is_precise(node) and is_precise(source(node))
+
+
 def storage(node: Node) -> Node:
     """The node whose memory this one uses."""
     while is_view(node):
@@ -70,6 +94,14 @@ def storage(node: Node) -> Node:
 
 def has_tag(node: Node, tag: torch.Tag) -> bool:
     return tag in getattr(node.target, "tags", ())
+
+
+def makes_random_numbers(node: Node) -> bool:
+    name = operator_name(node)
+    if name.startswith("_scaled_dot_product"):
+        return bool(_torch.argument(node, "dropout_p"))
+    seeded = has_tag(node, torch.Tag.nondeterministic_seeded) and name != "inductor_seeds"
+    return seeded or name in ("inductor_random", "inductor_randint")
 
 
 def is_pointwise(node: Node) -> bool:

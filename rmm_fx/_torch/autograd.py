@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +19,31 @@ def run_exactly_once(operator: Any) -> None:
 def in_reentrant_recompute() -> bool:
     """Whether this forward pass is being replayed by a reentrant checkpoint."""
     node = torch._C._current_autograd_node()
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(True)
-    return node is not None and (hooks is None or "checkpoint" not in hooks[0].__module__)
+    return node is not None and not _is_checkpoint(_saved_tensor_hooks())
+
+
+def hooks_restoring_types() -> contextlib.AbstractContextManager[Any]:
+    """Have the user's saved-tensor hooks give each tensor back in the type that it had.
+
+    Hooks that cast everything to half and back to float suit a graph that saves only floats. Our
+    graphs save integers too, and Inductor's kernels would read the floats' bits as those.
+    """
+    hooks = _saved_tensor_hooks()
+    # AOTAutograd compiles hooks that are graphs into its own.
+    if hooks is None or _is_checkpoint(hooks) or isinstance(hooks[0], torch.fx.GraphModule):
+        return contextlib.nullcontext()
+    pack, unpack = hooks
+    return torch.autograd.graph.saved_tensors_hooks(
+        lambda tensor: (pack(tensor), tensor.dtype), lambda saved: unpack(saved[0]).to(saved[1])
+    )
+
+
+def _saved_tensor_hooks() -> Any:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True)
+
+
+def _is_checkpoint(hooks: Any) -> bool:
+    return hooks is not None and "checkpoint" in (getattr(hooks[0], "__module__", None) or "")
 
 
 def after_backward(callback: Callable[[], Any]) -> None:

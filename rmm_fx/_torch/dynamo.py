@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import types
+from collections import Counter
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -29,28 +30,73 @@ def tracing_through_checkpoints() -> contextlib.AbstractContextManager[Any]:
     return need("_dynamo.config", "patch")(skip_fwd_side_effects_in_bwd_under_checkpoint=True)
 
 
+Context = Callable[[], contextlib.AbstractContextManager[Any]]
+
+
 def on_torch_compile(
-    backend: Callable[..., Any],
-    prepare: Callable[[dict[str, Any]], dict[str, Any]],
-    new_context: Callable[[], Callable[[], contextlib.AbstractContextManager[Any]]],
+    backend: Callable[..., Any], set_up: Callable[[dict[str, Any]], tuple[dict[str, Any], Context]]
 ) -> None:
-    """When `torch.compile` is given `backend`, pass its keyword arguments through `prepare`, and
-    call `new_context` for the context that each call of the result is to run in.
+    """When `torch.compile` is given `backend`, call `set_up` with its keyword arguments. That
+    returns those to use instead, and the context that each call of the result is to run in.
 
     Dynamo asks a backend for a `backend_ctx_ctor`, but the wrappers that `torch.compile` puts
     around a backend do not forward it. This adds the attribute, for `backend` alone.
     """
 
-    def backend_ctx_ctor(outer: Any) -> Callable[[], contextlib.AbstractContextManager[Any]]:
+    def backend_ctx_ctor(outer: Any) -> Context:
         inner = outer._torchdynamo_orig_backend
+        if inner is backend:
+            return set_up({})[1]
         if getattr(inner, "compiler_fn", None) is not backend:
             raise AttributeError("backend_ctx_ctor")
-        inner.kwargs = prepare(inner.kwargs)
-        return new_context()
+        try:
+            inner.kwargs, context = set_up(inner.kwargs)
+        except AttributeError as error:
+            # Dynamo would take this for a backend that has no context.
+            raise RuntimeError(f"rmm-fx cannot set itself up: {error}") from error
+        return context
 
     wrapper = need("_dynamo.repro.after_dynamo", "WrapBackendDebug")
     wrapper.backend_ctx_ctor = functools.cached_property(backend_ctx_ctor)
     wrapper.backend_ctx_ctor.__set_name__(wrapper, "backend_ctx_ctor")
+
+
+def traced_objects() -> list[Any]:
+    """The user's objects that the frame now being compiled has touched; none at other times."""
+    tracer = getattr(need("_dynamo.symbolic_convert", "tls"), "current_tx", None)
+    return [] if tracer is None else list(tracer.output.side_effects.keepalive)
+
+
+def compiles_by_frame() -> Counter[int]:
+    return need("_dynamo.convert_frame", "FRAME_COMPILE_COUNTER")
+
+
+def recompile_limits() -> tuple[int, int]:
+    """For one function with the same objects, and for one function in all."""
+    config = need("_dynamo", "config")
+    return config.recompile_limit, config.accumulated_recompile_limit
+
+
+@contextlib.contextmanager
+def compiling_up_to(limit: int, total_limit: int, at_all: bool) -> Iterator[None]:
+    """Unless `at_all`, graphs that exist still run, and everything else runs eagerly."""
+    with contextlib.ExitStack() as stack:
+        if (limit, total_limit) != recompile_limits():
+            limits = {"recompile_limit": limit, "accumulated_recompile_limit": total_limit}
+            stack.enter_context(need("_dynamo.config", "patch")(limits))
+        if not at_all and compiles_by_default():
+            stack.enter_context(torch.compiler.set_stance("eager_on_recompile"))
+        yield
+
+
+def compiles_by_default() -> bool:
+    """Whether the user has left `torch.compiler.set_stance` alone."""
+    return bool(need("_dynamo.eval_frame", "_stance").stance == "default")
+
+
+def hit_a_recompile_limit() -> bool:
+    reasons = need("_dynamo.utils", "counters")["unimplemented"]
+    return any("recompile limit" in reason or "recompile_limit" in reason for reason in reasons)
 
 
 @contextlib.contextmanager
@@ -62,9 +108,8 @@ def compiled_once(
     private = types.FunctionType(
         function.__code__.replace(), function.__globals__, closure=function.__closure__
     )
-    limits = {"recompile_limit": 1024, "accumulated_recompile_limit": 1024}
     try:
-        with need("_dynamo.config", "patch")(limits), tracing_through_checkpoints():
+        with compiling_up_to(1024, 1024, at_all=True), tracing_through_checkpoints():
             yield torch.compile(private, backend=backend, dynamic=dynamic)
     finally:
         entries_of = need("_dynamo.eval_frame", "_debug_get_cache_entry_list")

@@ -61,3 +61,35 @@ def trace(function: Callable[..., Any], arguments: Sequence[Any], fake: torch.Te
 def forget_tracer(module: fx.GraphModule) -> None:
     """Unpickling builds a module's tracer with no arguments, and that of export needs some."""
     module.graph._tracer_cls = module._tracer_cls = None
+
+
+def argument(node: fx.Node, name: str) -> Any:
+    """An operator's argument by its name, or None if it was left out."""
+    assert isinstance(node.target, torch._ops.OpOverload)
+    names = [argument.name for argument in node.target._schema.arguments]
+    return (dict(zip(names, node.args, strict=False)) | node.kwargs).get(name)
+
+
+def is_region_call(node: fx.Node) -> bool:
+    """A call of a `nested_compile_region`."""
+    return _higher_order_name(node) == "invoke_subgraph"
+
+
+def is_control_flow(node: fx.Node) -> bool:
+    return _higher_order_name(node).startswith(("while_loop", "cond", "scan", "map", "associative"))
+
+
+def _higher_order_name(node: fx.Node) -> str:
+    return node.target.name() if isinstance(node.target, torch._ops.HigherOrderOperator) else ""
+
+
+def move_into_module_of(call: fx.Node, node: fx.Node) -> None:
+    """Rename the modules of a node that was traced under another call of the same region."""
+    outer, own = (n.meta.get("nn_module_stack", {}) for n in (call, node))
+    if outer and len(own) >= len(outer):
+        entries = list(own.items())
+        old, new = entries[len(outer) - 1][1][0], list(outer.values())[-1][0]
+        inner = {
+            key: (path.replace(old, new, 1), cls) for key, (path, cls) in entries[len(outer) :]
+        }
+        node.meta["nn_module_stack"] = outer | inner

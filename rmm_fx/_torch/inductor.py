@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -44,7 +45,11 @@ def compile_without_codegen(
         return need("_inductor.compile_fx", "partition_fn")(joint, joint_inputs, **options)
 
     # Run eagerly, Inductor's random operators ignore their seed: a recomputed mask would differ.
-    with need("_inductor.config", "patch")({**config, "fallback_random": True}):
+    config = {**config, "fallback_random": True}
+    if any(getattr(value, "is_meta", False) for value in inputs):
+        # This pass replaces every operator on the meta device by an empty tensor.
+        config["joint_graph_constant_folding"] = False
+    with need("_inductor.config", "patch")(config):
         table = need("_inductor.decomposition", "select_decomp_table")()
         fake_mode = need("_guards", "detect_fake_mode")(inputs)
         with need("_inductor.virtualized", "V").set_fake_mode(fake_mode):
@@ -63,3 +68,27 @@ def reset_cuda_graphs() -> None:
 
 def cache_directory() -> Path:
     return Path(need("_inductor.runtime.runtime_utils", "cache_dir")())
+
+
+def captures_cuda_graphs() -> bool:
+    """Whether the graph being compiled is for CUDA graphs."""
+    return bool(need("_inductor.config", "triton.cudagraphs"))
+
+
+def write_cache_entry(path: Path, text: str) -> None:
+    """At once, since ranks that share a cache write the same file, and with the umask's mode."""
+    need("_inductor.codecache", "write_atomic")(str(path), text, make_dirs=True, encode_utf_8=True)
+
+
+def cache_hits() -> int:
+    """How many graphs AOTAutograd has taken from its cache, without calling a partitioner."""
+    return int(need("_dynamo.utils", "counters")["aot_autograd"]["autograd_cache_hit"])
+
+
+def partitioning_again() -> contextlib.AbstractContextManager[Any]:
+    """Bypass AOTAutograd's cache, and do not wait for other ranks, which may have hit theirs."""
+    return need("_functorch.config", "patch")(
+        enable_autograd_cache=False,
+        enable_remote_autograd_cache=False,
+        _sync_decision_cross_ranks=False,
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import importlib
 import operator
+import sys
 from typing import Any
 
 import torch
@@ -11,8 +12,9 @@ import torch
 
 def need(module: str, name: str) -> Any:
     """Return `torch.<module>.<name>`, or say clearly that this torch lacks it."""
+    path = f"torch.{module}"
     try:
-        return operator.attrgetter(name)(importlib.import_module(f"torch.{module}"))
+        return operator.attrgetter(name)(sys.modules.get(path) or importlib.import_module(path))
     except (ImportError, AttributeError) as error:
         raise RuntimeError(
             f"rmm-fx needs torch.{module}.{name}, which torch {torch.__version__} lacks. "

@@ -2,9 +2,13 @@
 
 from __future__ import annotations
 
+import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
+
+from rmm_fx._torch.lookup import need
 
 
 def is_compiled(module: torch.nn.Module) -> bool:
@@ -30,3 +34,28 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
 def has_hooks(module: torch.nn.Module) -> bool:
     kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
     return any(getattr(module, kind) for kind in kinds)
+
+
+def state_of(module: torch.nn.Module) -> list[torch.Tensor]:
+    """A module's buffers, and the constant tensors among its other attributes."""
+    values = [*vars(module).get("_buffers", {}).values(), *vars(module).values()]
+    tensors = [value for value in values if issubclass(type(value), torch.Tensor)]
+    return [t for t in tensors if not (t.requires_grad or isinstance(t, torch.nn.Parameter))]
+
+
+def modules_being_called() -> Iterator[torch.nn.Module]:
+    """No other frame is read: that would keep its variables alive until it returns."""
+    frame: Any = sys._getframe()
+    while frame is not None:
+        if frame.f_code is torch.nn.Module._wrapped_call_impl.__code__:
+            yield frame.f_locals["self"]
+        frame = frame.f_back
+
+
+def fsdp_shards(module: torch.nn.Module) -> list[torch.Tensor]:
+    """The sharded form of each parameter that `fully_shard(module)` manages."""
+    if not isinstance(module, need("distributed.fsdp", "FSDPModule")):
+        return []
+    state = module._get_fsdp_state()
+    groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
+    return [entry.sharded_param for group in groups if group for entry in group.fsdp_params]

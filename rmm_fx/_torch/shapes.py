@@ -33,3 +33,16 @@ def depends_on_data(value: Any) -> bool:
     """Whether a size, or a tensor's shape, is known only once other tensors' values are."""
     sized = isinstance(value, torch.Tensor | torch.SymInt)
     return sized and bool(need("fx.experimental.symbolic_shapes", "free_unbacked_symbols")(value))
+
+
+def upper_bound(size: int | torch.SymInt) -> int | None:
+    """The most that a size can be, without a guard on it. None if it has no limit."""
+    if isinstance(size, int):
+        return size
+    bound = size.node.shape_env.bound_sympy(size.node.expr).upper
+    return int(bound) if bound < 2**62 else None
+
+
+def has_values(tensor: torch.Tensor) -> bool:
+    """Meta and fake tensors have only a shape."""
+    return not tensor.is_meta and not need("_subclasses.fake_tensor", "is_fake")(tensor)

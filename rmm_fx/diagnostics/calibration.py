@@ -12,9 +12,13 @@ from torch import nn
 
 from rmm_fx.diagnostics.noise import Tally, tally
 from rmm_fx.diagnostics.probe import LossFunction
-from rmm_fx.passes.plan import Group, pays
+from rmm_fx.names import Owner
+from rmm_fx.passes.choose import Exact, choose
+from rmm_fx.passes.plan.groups import Group
 from rmm_fx.policy import Policy
 from rmm_fx.settings import Settings
+from rmm_fx.sketches.basis import Basis
+from rmm_fx.sketches.estimator import Estimator
 from rmm_fx.sketches.table import IMPORTANCE
 
 _RATIOS = (16, 8, 4, 3, 2, 1.5)
@@ -49,14 +53,14 @@ def calibrate(
 
     rules: dict[str, dict[str, Any]] = {}
     for name, total in tallies.items():
-        assert total.group is not None
         # Layers that share a draw get one setting, or they would no longer share it.
         siblings = [tallies[sibling] for sibling in total.siblings]
-        chosen = next((s for s in _candidates(total.group) if _suits(s, siblings, max_noise)), None)
+        tried = [] if isinstance(total.planned, Exact) else _candidates(total.group, total.planned)
+        chosen = next((one for one in tried if _suits(one, siblings, max_noise)), None)
         rule: dict[str, Any] = {"ratio": 1}
         if chosen is not None:
-            rule = {"sketch": chosen.sketch, "ratio": chosen.ratio} | (
-                {"rank": chosen.rank} if chosen.rank else {}
+            rule = {"sketch": chosen.sketch, "ratio": chosen.rows.ratio} | (
+                {"rank": chosen.basis.rank} if chosen.basis.rank else {}
             )
         rules[glob.escape(name) or "*"] = rule
     # A rule covers the layers inside its module too, so theirs must come first.
@@ -75,57 +79,51 @@ def _prefixes(pattern: str) -> list[str]:
     return [".".join(parts[:end]) for end in range(1, len(parts))]
 
 
-def _suits(settings: Settings, siblings: list[Tally], max_noise: float) -> bool:
+def _suits(estimator: Estimator, siblings: list[Tally], max_noise: float) -> bool:
     # A gradient that is all zeros, as LoRA's first half has at the start, shows nothing.
     return all(
         total.minibatch > 0
-        and settings in total.variances
-        and _lasting_noise(settings, total) <= max_noise
+        and estimator in total.variances
+        and _lasting_noise(estimator, total) <= max_noise
         for total in siblings
     )
 
 
-def _lasting_noise(settings: Settings, total: Tally) -> float:
+def _lasting_noise(estimator: Estimator, total: Tally) -> float:
     """The noise to expect through training, and not just now.
 
     That of a bare sketch changes little. But a young model's activations lie near their mean and a
     few directions, so what those remove can shrink a hundredfold as it learns.
     """
-    share = _LEFT_BY_DIRECTIONS if settings.rank else 1
-    return max(total.noise(settings), share * total.noise(_bare(settings)))
+    share = _LEFT_BY_DIRECTIONS if estimator.basis.rank else 1
+    return max(total.noise(estimator), share * total.noise(_bare(estimator)))
 
 
-def _bare(settings: Settings) -> Settings:
-    return dataclasses.replace(settings, center=False, rank=0)
+def _bare(estimator: Any) -> Estimator:
+    return dataclasses.replace(estimator, basis=Basis(center=False))
 
 
-def _measured(group: Group) -> list[Settings]:
-    candidates = _candidates(group)
+def _measured(group: Group, planned: Estimator) -> list[Estimator]:
+    candidates = _candidates(group, planned)
     return list(dict.fromkeys([*candidates, *map(_bare, candidates)]))
 
 
-def _candidates(group: Group) -> list[Settings]:
+def _candidates(group: Group, planned: Estimator) -> list[Estimator]:
     """Fastest first, except that a sketch that frees the input comes before one that keeps it."""
-    if group.reason is not None:
-        return []
     inputs = group.layers[0].activation.width
     outputs = sum(layer.output_grad.width for layer in group.layers)
-    ranks = (0, _RANK) if group.layers[0].offsets is None and inputs > 4 * _RANK else (0,)
+    ranks = (0, _RANK) if inputs > 4 * _RANK else (0,)
 
-    def time(settings: Settings) -> float:
+    def time(estimator: Estimator) -> float:
         """As a share of the exact gradient's."""
-        thin = _THIN_MATMUL * (inputs + outputs + inputs / settings.ratio) / (inputs * outputs)
-        return 1 / settings.ratio + (thin if settings.rank else 0)
+        ratio = estimator.rows.ratio
+        thin = _THIN_MATMUL * (inputs + outputs + inputs / ratio) / (inputs * outputs)
+        return 1 / ratio + (thin if estimator.basis.rank else 0)
 
     found = []
-    for sketch in dict.fromkeys([group.settings.sketch, IMPORTANCE]):
-        options = [
-            Settings(sketch, ratio, center=group.settings.center, rank=rank)
-            for ratio in _RATIOS
-            for rank in ranks
-        ]
-        found += sorted(
-            (s for s in options if time(s) < 1 and pays(dataclasses.replace(group, settings=s))),
-            key=time,
-        )
+    for sketch in dict.fromkeys([planned.sketch, IMPORTANCE]):
+        rules = [Settings(sketch, ratio, rank=rank) for ratio in _RATIOS for rank in ranks]
+        given = [choose(Owner("", rule, by_rule=True), group.facts).with_input for rule in rules]
+        estimators = dict.fromkeys(one for one in given if not isinstance(one, Exact))
+        found += sorted((one for one in estimators if time(one) < 1 and group.pays(one)), key=time)
     return found

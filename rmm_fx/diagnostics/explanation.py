@@ -9,11 +9,14 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from rmm_fx import _torch, backend, notices
+from rmm_fx import _torch, notices
+from rmm_fx.backend.compile import compile_and_report, prepare
+from rmm_fx.backend.options import Options
+from rmm_fx.backend.state import locate
 from rmm_fx.diagnostics.untouched import untouched
-from rmm_fx.names import Names, linear_weights, live_names
-from rmm_fx.options import Options
-from rmm_fx.policy import PolicyLike, as_policy
+from rmm_fx.names import Names, linear_weights
+from rmm_fx.passes.describe import GraphReport, combine
+from rmm_fx.policy import Policy, PolicyLike, as_policy
 from rmm_fx.report import LayerReport, Reason, Report
 
 
@@ -24,25 +27,23 @@ def explain(model: nn.Module, /, *args: Any, policy: PolicyLike = None, **kwargs
     """
     options = Options(as_policy(policy), "aot_eager", {})
     model = _torch.uncompiled(model)
-    reports: list[Report] = []
+    graphs: list[GraphReport] = []
     found: set[int] = set()
-    reached: set[int] = set()
+    # For each other input of a graph, why it is no layer's weight.
+    reasons: dict[int, Reason] = {}
 
     def record(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        partitioner = backend.partitioner_for(graph, inputs, options)
-        compiled = backend.compile_with(partitioner, graph, inputs, options)
-        result = partitioner.report()
+        request = prepare(graph, inputs, options)
+        compiled, result = compile_and_report(graph, inputs, options, request)
 
         def run(*values: Any) -> Any:
-            reached.update(map(id, values))
+            for value in values:
+                reasons.setdefault(id(value), Reason.NOT_FOUND)
             if result is not None:
                 weights = [values[index] for index in result.weights]
                 found.update(map(id, weights))
-                layers = [
-                    dataclasses.replace(layer, name=names.of_call(weight, layer.name))
-                    for layer, weight in zip(result.report.layers, weights, strict=True)
-                ]
-                reports.append(dataclasses.replace(result.report, layers=tuple(layers)))
+                reasons.update((id(values[at]), reason) for at, reason in result.skipped.items())
+                graphs.append(_named(result, weights, names))
             return compiled(*values)
 
         return run
@@ -60,21 +61,30 @@ def explain(model: nn.Module, /, *args: Any, policy: PolicyLike = None, **kwargs
         names = Names(model.modules())
         compiled_forward()
 
-    report = Report.combine(reports)
+    report = combine(graphs)
     others = [
         LayerReport(
             names.of_layer(module, attribute)[0],
             (weight.shape[-2], weight.shape[-1]),
-            reason=_why(weight, reached),
+            reason=reasons.get(id(weight), Reason.NOT_REACHED)
+            if weight.requires_grad
+            else Reason.FROZEN,
         )
         for module, attribute, weight in linear_weights(model.modules())
         if id(weight) not in found
     ]
-    notices.check_rules(options.policy, model, live_names())
+    check_rules(options.policy, model)
     return dataclasses.replace(report, layers=(*report.layers, *others))
 
 
-def _why(weight: Tensor, reached: set[int]) -> Reason:
-    if not weight.requires_grad:
-        return Reason.FROZEN
-    return Reason.NOT_FOUND if id(weight) in reached else Reason.NOT_REACHED
+def check_rules(policy: Policy, model: nn.Module) -> None:
+    if policy.layers:
+        notices.check_rules(policy, model, locate(list(model.parameters()), thorough=True)[1])
+
+
+def _named(graph: GraphReport, weights: Sequence[Tensor], names: Names) -> GraphReport:
+    layers = tuple(
+        dataclasses.replace(layer, name=names.of_call(weight, layer.name))
+        for layer, weight in zip(graph.report.layers, weights, strict=True)
+    )
+    return dataclasses.replace(graph, report=dataclasses.replace(graph.report, layers=layers))

@@ -13,14 +13,13 @@ import torch
 from torch import Tensor, nn
 from tqdm.auto import tqdm
 
-from rmm_fx import notices
+from rmm_fx.diagnostics.explanation import check_rules
 from rmm_fx.diagnostics.probe import LossFunction, Observation, observe
-from rmm_fx.names import live_names
-from rmm_fx.passes.plan import Group
-from rmm_fx.passes.rules import estimator_for
+from rmm_fx.passes.choose import Exact, Gradient
+from rmm_fx.passes.plan.groups import Group
 from rmm_fx.policy import Policy, PolicyLike, as_policy
 from rmm_fx.report import format_table
-from rmm_fx.settings import Settings
+from rmm_fx.sketches.estimator import Estimator
 from rmm_fx.sketches.sums import widen
 from rmm_fx.sketches.table import EXACT
 
@@ -77,19 +76,20 @@ class _Batch:
 class Tally:
     """One layer's sums over the batches so far."""
 
-    group: Group | None = None
+    group: Group
+    planned: Gradient
     siblings: Sequence[str] = ()
     batches: int = 0
     rows: int = 0
-    variances: dict[Settings, float] = field(default_factory=lambda: defaultdict(float))
+    variances: dict[Estimator, float] = field(default_factory=lambda: defaultdict(float))
     minibatch: float = 0
     alpha: float = 0
     # Welford's running mean of the gradient, on the CPU, and its sum of squared deviations.
     mean: Tensor | float = 0.0
     deviations: float = 0
 
-    def noise(self, settings: Settings) -> float:
-        return _quotient(self.variances[settings], self.minibatch)
+    def noise(self, estimator: Estimator) -> float:
+        return _quotient(self.variances[estimator], self.minibatch)
 
     def add(self, batch: _Batch) -> None:
         gradient = torch.as_tensor(batch.gradient)
@@ -108,20 +108,21 @@ def tally(
     loss_fn: LossFunction,
     batches: Iterable[Any],
     policy: Policy,
-    candidates: Callable[[Group], Sequence[Settings]],
+    candidates: Callable[[Group, Estimator], Sequence[Estimator]],
     progress: str | None = None,
 ) -> dict[str, Tally]:
-    """For each layer, in forward order, the variance of each of its group's `candidates`."""
+    """For each layer, in forward order, the variance of each of the `candidates` for its sketch."""
     if isinstance(batches, Mapping | Tensor):
         raise ValueError(
             "batches must be a list of batches, or another iterable of them; for one batch, "
             "pass [batch]"
         )
-    tallies: dict[str, Tally] = defaultdict(Tally)
+    tallies: dict[str, Tally] = {}
     current: dict[str, _Batch] = defaultdict(_Batch)
 
     def on_group(seen: Observation) -> None:
-        variances = {settings: seen.variances(settings) for settings in candidates(seen.group)}
+        tried = () if isinstance(seen.planned, Exact) else candidates(seen.group, seen.planned)
+        variances = {estimator: seen.variances(estimator) for estimator in tried}
         x_squares = widen(seen.x).square().sum(-1).double()
         for index, name in reversed(list(enumerate(seen.names))):
             y_squares = widen(seen.ys[index]).square().sum(-1).double()
@@ -133,11 +134,11 @@ def tally(
             batch.x_squares += float(x_squares.sum())
             batch.y_squares += float(y_squares.sum())
             batch.products += float((x_squares * y_squares).sum())
-            total = tallies[name]
-            if total.group is None or total.group.reason is not None:
-                total.group, total.siblings = seen.group, seen.names
-            for settings, values in variances.items():
-                total.variances[settings] += values[index]
+            total = tallies.setdefault(name, Tally(seen.group, seen.planned, seen.names))
+            if isinstance(total.planned, Exact):
+                total.group, total.planned, total.siblings = seen.group, seen.planned, seen.names
+            for estimator, values in variances.items():
+                total.variances[estimator] += values[index]
 
     def on_batch() -> None:
         while current:
@@ -160,29 +161,28 @@ def gradient_noise(
     generators are left as they were.
     """
     resolved = as_policy(policy)
-    tallies = tally(
-        model, loss_fn, batches, resolved, lambda group: [] if group.reason else [group.settings]
-    )
-    notices.check_rules(resolved, model, live_names())
+    tallies = tally(model, loss_fn, batches, resolved, lambda _, planned: [planned])
+    check_rules(resolved, model)
     return NoiseReport(tuple(_summary(name, total) for name, total in tallies.items()))
 
 
 def _summary(name: str, total: Tally) -> LayerNoise:
-    assert total.group is not None
-    settings, exact = total.group.settings, total.group.reason is not None
+    estimator = None if isinstance(total.planned, Exact) else total.planned
     count, rows = total.batches, round(total.rows / total.batches)
     variance = sum(total.variances.values())
     noise, alpha = _quotient(variance, total.minibatch), total.alpha / count
     return LayerNoise(
         name=name,
-        sketch=EXACT if exact else settings.sketch,
-        ratio=1 if exact else settings.ratio,
+        sketch=estimator.sketch if estimator else EXACT,
+        ratio=estimator.rows.ratio if estimator else 1,
         sketch_variance=variance / count,
         minibatch_variance=total.minibatch / count,
         between_batch_variance=total.deviations / (count - 1) if count > 1 else None,
         noise=noise,
         alpha=alpha,
-        scaled_noise=noise * estimator_for(settings).matmul_rows.kept(rows) / max(rows - 1, 1),
+        scaled_noise=noise
+        * (estimator.matmul_rows.kept(rows) if estimator else rows)
+        / max(rows - 1, 1),
         bound=_quotient(alpha + 1, alpha),
     )
 

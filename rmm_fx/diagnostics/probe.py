@@ -14,18 +14,18 @@ from typing import Any
 import torch
 from torch import Tensor, fx, nn
 
-from rmm_fx import _torch, backend
+from rmm_fx import _torch
 from rmm_fx._torch import Graphs
+from rmm_fx.backend.compile import compile_with, prepare
+from rmm_fx.backend.options import Options
 from rmm_fx.diagnostics.untouched import untouched
 from rmm_fx.names import Names
-from rmm_fx.options import Options
-from rmm_fx.partition import parameters_among
 from rmm_fx.passes import pipeline
-from rmm_fx.passes.plan import Group, Parameters
-from rmm_fx.passes.rewrite import as_rows, weight_gradient
-from rmm_fx.passes.rules import estimator_for
+from rmm_fx.passes.choose import Gradient
+from rmm_fx.passes.plan.groups import Group
+from rmm_fx.passes.rewrite.gradients import as_rows, weight_gradient
 from rmm_fx.policy import Policy
-from rmm_fx.settings import Settings
+from rmm_fx.sketches.estimator import Estimator
 from rmm_fx.sketches.sums import widen
 
 LossFunction = Callable[[Any, Any], Tensor]
@@ -40,23 +40,23 @@ class Observation:
     """One group's activation, and each of its layers' name, output gradient and exact gradient."""
 
     group: Group
+    planned: Gradient
     names: list[str]
     x: Tensor
     ys: list[Tensor]
     gradients: list[Tensor]
     offsets: Tensor | None
 
-    def variances(self, settings: Settings) -> list[float]:
-        """Each layer's mean squared error under `settings`, over a fixed series of draws."""
+    def variances(self, estimator: Estimator) -> list[float]:
+        """Each layer's mean squared error under `estimator`, over a fixed series of draws."""
         x, ys = as_rows(self.x, False), [as_rows(y, False) for y in self.ys]
-        if len(x) <= settings.min_rows:
+        if len(x) <= estimator.rows.min_rows:
             return [0.0] * len(ys)
         seed = torch.tensor(0, device=x.device)
-        estimator = estimator_for(settings)
         errors = torch.zeros(_MOST_DRAWS, len(ys), dtype=torch.float64, device=x.device)
         for stream in range(_MOST_DRAWS):
-            kept = estimator.summarise(x, seed, stream)
-            factors = estimator.factorise(kept, ys, x.__getitem__, seed, stream)
+            summary = estimator.summarise(x, seed, stream)
+            factors = estimator.factorise(summary, ys, x.__getitem__, seed, stream)
             for index, layer in enumerate(self.group.layers):
                 estimate = weight_gradient(
                     layer, factors.lefts[index], factors.right, self.offsets, factors.drawn
@@ -87,16 +87,14 @@ def observe(
 
     def probing_backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         real = _torch.real_tensors(inputs)
-        parameters = parameters_among(real, policy)
+        request = prepare(graph, inputs, options)
         # A probe knows its layers' names, so no other block may reuse this graph.
         placeholders = graph.graph.find_nodes(op="placeholder")
-        for index in parameters.trainable:
+        for index in request.inputs.trainable:
             _torch.guard_input(
                 placeholders[index], partial(operator.is_, real[index]), "rmm-fx: probed"
             )
-        return backend.compile_with(
-            _Prober(parameters, real, names, on_group), graph, inputs, options
-        )
+        return compile_with(_Prober(request, real, names, on_group), graph, inputs, options)
 
     def loss_of(batch: Any) -> Tensor:
         return loss_fn(model, batch)
@@ -122,17 +120,17 @@ def observe(
 class _Prober:
     """A partitioner that returns Inductor's graphs, with a probe after each weight gradient."""
 
-    parameters: Parameters
+    request: pipeline.Request
     inputs: Sequence[Any]
     names: Names
     on_group: Callable[[Observation], None]
 
     def __call__(self, joint: fx.GraphModule, inputs: Any, **options: Any) -> Graphs:
-        survey = pipeline.survey(joint, inputs, self.parameters, options)
+        survey = pipeline.survey(joint, inputs, options, self.request)
         forward, backward = survey.inductor
         by_name = {node.name: node for node in backward.graph.nodes}
-        for group in survey.plan.groups:
-            probe = self._probe_for(group)
+        for group, planned in survey.plan.gradients.items():
+            probe = self._probe_for(group, planned)
             for index, layer in enumerate(group.layers):
                 gradient = by_name[layer.gradient.name]
                 with backward.graph.inserting_after(gradient):
@@ -147,7 +145,7 @@ class _Prober:
     def uuid(self) -> None:
         return None
 
-    def _probe_for(self, group: Group) -> Callable[..., Tensor]:
+    def _probe_for(self, group: Group, planned: Gradient) -> Callable[..., Tensor]:
         names = [
             self.names.of_call(self.inputs[layer.weight], layer.path) for layer in group.layers
         ]
@@ -165,7 +163,9 @@ class _Prober:
             seen[index] = y, widen(gradient[..., : sizes[0], : sizes[1]])
             if len(seen) == len(names):
                 ys, gradients = zip(*(seen.pop(i) for i in range(len(names))), strict=True)
-                self.on_group(Observation(group, names, x, list(ys), list(gradients), offsets))
+                self.on_group(
+                    Observation(group, planned, names, x, list(ys), list(gradients), offsets)
+                )
             return gradient
 
         return probe

@@ -8,6 +8,8 @@ from collections.abc import Iterator
 import torch
 from torch import nn
 
+from rmm_fx import _torch
+
 
 @contextlib.contextmanager
 def untouched(model: nn.Module) -> Iterator[None]:
@@ -20,7 +22,11 @@ def untouched(model: nn.Module) -> Iterator[None]:
         for name, buffer in module.named_buffers(recurse=False)
     ]
     gradients = [(parameter, parameter.grad) for parameter in model.parameters()]
-    devices = {parameter.device for parameter, _ in gradients if parameter.is_cuda}
+    devices = {
+        parameter.device
+        for parameter, _ in gradients
+        if parameter.is_cuda and _torch.has_values(parameter)
+    }
     try:
         for parameter, _ in gradients:
             parameter.grad = None
@@ -30,6 +36,6 @@ def untouched(model: nn.Module) -> Iterator[None]:
         for parameter, gradient in gradients:
             parameter.grad = gradient
         for module, name, buffer, value in buffers:
-            if not torch.equal(buffer, value):
+            if _torch.has_values(buffer) and not torch.equal(buffer, value):
                 buffer.detach().copy_(value)
             setattr(module, name, buffer)

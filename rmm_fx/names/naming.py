@@ -1,21 +1,16 @@
-"""From a parameter to the names that its layer goes by.
-
-A compiled graph knows its parameters but not their names: it may be one block of a model, or a
-fragment after a graph break. So names come from the live modules that hold each parameter.
-"""
+"""The names of a known set of modules, and the rules that they match."""
 
 from __future__ import annotations
 
-import gc
 import re
-import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, nn
 
 from rmm_fx import _torch
+from rmm_fx.names.weights import matrix_parameters
 from rmm_fx.policy import Policy, matches
 from rmm_fx.settings import Settings
 
@@ -32,9 +27,6 @@ _WRAPPED_AS = {
     "lightning": {"_forward_module", "_original_module"},
     "lightning_fabric": {"_forward_module", "_original_module"},
 }
-_NOT_LINEAR = (nn.Embedding, nn.EmbeddingBag, nn.LayerNorm, nn.RNNBase)
-_last_walk: weakref.WeakValueDictionary[int, nn.Module] = weakref.WeakValueDictionary()
-
 
 # A module, and the attribute under which it holds a parameter.
 Holder = tuple[nn.Module, str]
@@ -143,22 +135,6 @@ class Names:
         return self._names[key]
 
 
-def live_names(known_to_hold: Iterable[Tensor] | None = None) -> Names:
-    """Names from every module in the process, which takes a walk over the heap.
-
-    The last walk is reused if it found a holder for each parameter in `known_to_hold`.
-    """
-    if known_to_hold is not None:
-        names = Names(_last_walk.values())
-        if all(map(names.holders, known_to_hold)):
-            return names
-    # Not isinstance: that reads `__class__`, which lazy proxies answer by loading things.
-    _last_walk.update(
-        (id(item), item) for item in gc.get_objects() if issubclass(type(item), nn.Module)
-    )
-    return Names(_last_walk.values())
-
-
 def _join(*parts: str) -> str:
     return ".".join(filter(None, parts))
 
@@ -183,19 +159,3 @@ def nearest_caller(names: Sequence[str], call_path: str) -> int:
         return [a == b for a, b in zip(name.split(".")[::-1], called, strict=False)]
 
     return max(range(len(names)), key=lambda index: agreement(names[index]))
-
-
-def matrix_parameters(modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, str, Tensor]]:
-    """The parameters that could be a linear layer's weight, with their module and attribute."""
-    for module in modules:
-        if not isinstance(module, _NOT_LINEAR) and not hasattr(module, "kernel_size"):
-            for attribute, weight in _torch.own_parameters(module).items():
-                if weight is not None and weight.dim() in (2, 3):
-                    yield module, attribute, weight
-
-
-def linear_weights(modules: Iterable[nn.Module]) -> Iterator[tuple[nn.Module, str, Tensor]]:
-    """Those of `matrix_parameters` that are named as linear layers and experts name theirs."""
-    for module, attribute, weight in matrix_parameters(modules):
-        if attribute.endswith(("weight", "proj")):
-            yield module, attribute, weight

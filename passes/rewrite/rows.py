@@ -1,4 +1,4 @@
-"""Rebuild only the drawn rows of an activation, by moving the gather ahead of pointwise work.
+"""Recompute only the drawn rows of an activation, by moving the gather ahead of pointwise work.
 
 before    x = gelu(h) * u;  x[drawn]
 after     gelu(h[drawn]) * u[drawn]
@@ -6,7 +6,7 @@ after     gelu(h[drawn]) * u[drawn]
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor, fx
@@ -34,7 +34,7 @@ class RowProgram:
             def argument(node: Node, step: Node = step) -> Tensor:
                 return rows[node] if node in rows else _gather(whole[node], step, drawn)
 
-            if operator_name(step) in nodes.RESHAPES | {"clone"}:
+            if nodes.is_reshape(step) or operator_name(step) == "clone":
                 rows[step] = argument(nodes.source(step), nodes.source(step))
             else:
                 assert callable(step.target)
@@ -43,7 +43,7 @@ class RowProgram:
         return rows[self.result] if self.steps else whole[self.result][drawn]
 
 
-def row_program(result: Node, available: Collection[Node], order: Mapping[Node, int]) -> RowProgram:
+def row_program(result: Node, available: Collection[Node]) -> RowProgram:
     """Walk back from a B x d node through row-wise steps, and stop at `available` nodes."""
     steps, leaves, waiting = set(), set(), [(result, True)]
     while waiting:
@@ -52,19 +52,17 @@ def row_program(result: Node, available: Collection[Node], order: Mapping[Node, 
             leaves.add(node)
         elif node not in steps:
             steps.add(node)
-            if operator_name(node) in nodes.RESHAPES:
+            if nodes.is_reshape(node):
                 waiting.append((nodes.source(node), True))
             else:
                 waiting += [(n, _same_rows(n, node)) for n in node.all_input_nodes]
     if steps & leaves:
         return RowProgram(result, (), (result,))
-    return RowProgram(
-        result, *(tuple(sorted(part, key=order.__getitem__)) for part in (steps, leaves))
-    )
+    return RowProgram(result, *(tuple(sorted(part)) for part in (steps, leaves)))
 
 
 def _is_row_wise(node: Node) -> bool:
-    if operator_name(node) in nodes.RESHAPES:
+    if nodes.is_reshape(node):
         inner, outer = nodes.value(nodes.source(node)), nodes.value(node)
         return inner.dim() >= 2 and _torch.known(inner.shape[-1] == outer.shape[-1])
     tensors = nodes.is_tensor(node) and all(map(nodes.is_tensor, node.all_input_nodes))

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Collection, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from torch.fx import Node
 
 from rmm_fx import _torch
-from rmm_fx._torch import operator_name
-from rmm_fx.passes import cost
 from rmm_fx.passes.graph import nodes
-from rmm_fx.passes.joint import Joint
+from rmm_fx.passes.graph.joint import Joint
+from rmm_fx.passes.plan import cost
 
 _LONGEST_CHAIN = 100
 
@@ -41,18 +40,35 @@ class Ledger:
     saved: set[Node]
     recomputed: set[Node]
 
+    # The parameters and buffers that Inductor's backward reads. Any other may change before
+    # backward with no harm under Inductor, so saving it means saving a copy.
+    free: frozenset[Node]
+    # Nodes that a treatment stores in another form, and gives back in backward.
+    restored: set[Node] = field(default_factory=set)
+
     @classmethod
-    def of(
-        cls, joint: Joint, available: Collection[Node], ignoring: Collection[Node] = ()
+    def of(cls, joint: Joint, available: Collection[Node]) -> Ledger:
+        """What the graph's backward pass uses, if forward offers `available`."""
+        ledger = cls(joint, set(), set(), frozenset()).using(available)
+        ledger.free = frozenset(n for n in ledger.saved if n in joint.static or n.op == "get_attr")
+        return ledger
+
+    def using(
+        self,
+        available: Collection[Node],
+        ignoring: Collection[Node] = (),
+        needing: Iterable[Node] = (),
     ) -> Ledger:
-        """What backward uses of `available`, leaving out what only the `ignoring` nodes read."""
-        ledger = cls(joint, set(), set())
+        """The same for a backward pass that lacks the `ignoring` nodes, and reads `needing` too."""
+        joint = self.joint
+        ledger = Ledger(joint, set(), set(), self.free, set(self.restored))
         waiting = [node for node in joint.outputs[joint.forward_outputs :] if node is not None]
+        waiting += needing
         for node in joint.backward.difference(ignoring):
             waiting += node.all_input_nodes if nodes.holds_tensors(node) else ()
         while waiting:
             node = waiting.pop()
-            if node in joint.backward or node in ledger.recomputed or not nodes.holds_tensors(node):
+            if node in joint.backward or ledger.holds(node) or not nodes.holds_tensors(node):
                 continue
             if node in available or node.op != "call_function":
                 ledger.saved.add(node)
@@ -63,10 +79,10 @@ class Ledger:
 
     @property
     def bytes(self) -> int:
-        return sum(nodes.nbytes(node) for node in self.saved - self.joint.static)
+        return sum(nodes.nbytes(node) for node in self.saved - self.free if node.op != "get_attr")
 
     def holds(self, node: Node) -> bool:
-        return node in self.saved or node in self.recomputed
+        return node in self.saved or node in self.recomputed or node in self.restored
 
     def recipe(self, target: Node, allowed: Callable[[Node], bool]) -> Recipe | None:
         """The way to compute `target` from `allowed` steps that saves the fewest bytes more."""
@@ -90,10 +106,11 @@ class Ledger:
         def obtain(node: Node, depth: int) -> Recipe | None:
             if self.holds(node):
                 return Recipe(reads=frozenset([node]) - self.joint.static)
+            if node in self.free or node.op == "get_attr":
+                return Recipe()
             if node.op != "call_function":
-                # A buffer or a batch that Inductor would not save may change before backward.
-                stable = node in self.joint.parameters or node.op == "get_attr"
-                return Recipe() if stable and not any(map(_torch.mutates, node.users)) else None
+                copyable = node in self.joint.static and not any(map(_torch.mutates, node.users))
+                return Recipe(extra=frozenset([node])) if copyable else None
             again = compute(node, depth)
             if nodes.is_view(node) or not nodes.is_tensor(node):
                 return again
@@ -102,37 +119,6 @@ class Ledger:
             return Recipe(extra=frozenset([node]), reads=frozenset([node]))
 
         return compute(target, 0)
-
-    def follow(self, recipe: Recipe) -> None:
-        """Stop saving what the recipe computes."""
-        self.saved -= self.freed_by(recipe)
-        self.saved |= recipe.extra
-        self.recomputed |= recipe.steps
-
-    def freed_by(self, recipe: Recipe) -> set[Node]:
-        """An operator that runs again gives all of its results."""
-        results = {
-            user for step in recipe.steps for user in step.users if operator_name(user) == "getitem"
-        }
-        return self.saved & (recipe.steps | results)
-
-    def smaller_stand_ins(self, node: Node, ignoring: Collection[Node]) -> list[Node] | None:
-        """Smaller tensors that hold all that backward reads of `node`, such as a ReLU's mask."""
-        found, waiting = [], [node]
-        while waiting:
-            for user in waiting.pop().users:
-                if (
-                    user in self.joint.backward
-                    and user not in ignoring
-                    and nodes.holds_tensors(user)
-                ):
-                    return None
-                if user in self.recomputed and nodes.is_view(user):
-                    waiting.append(user)
-                elif user in self.recomputed:
-                    found.append(user)
-        small = 2 * sum(map(nodes.nbytes, found)) <= nodes.nbytes(node)
-        return found if found and small and all(map(nodes.is_pointwise, found)) else None
 
 
 def _merged(parts: Iterable[Recipe]) -> Recipe:

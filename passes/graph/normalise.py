@@ -7,7 +7,7 @@ from torch import fx
 from rmm_fx import _torch
 from rmm_fx._torch import operator_name
 from rmm_fx.passes.graph import nodes
-from rmm_fx.passes.insert import insert
+from rmm_fx.passes.graph.insert import insert
 
 _INHERITED = ("partitioner_tag", "nn_module_stack", "recompute", "ac_graph_id", "custom")
 
@@ -22,7 +22,7 @@ def normalise(module: fx.GraphModule) -> None:
 
 
 def _expose_mask(dropout: fx.Node) -> None:
-    """Write dropout's output as input times mask, so that backward can rebuild it.
+    """Write dropout's output as input times mask, so that backward can recompute it.
 
     Inductor does the same, unless `fallback_random` is set.
     """

@@ -1,0 +1,1 @@
+"""Finding layers and blocks in a joint graph. Nothing here edits it."""

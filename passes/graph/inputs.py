@@ -1,0 +1,29 @@
+"""What the caller knows of a compiled function's inputs, and the joint graph does not show."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from rmm_fx.names import Owner
+
+
+@dataclass(frozen=True)
+class Weight:
+    """A trainable input. It has no owners if there are rules and no module holds it."""
+
+    owners: tuple[Owner, ...]
+    # Whether tensor-parallel ranks each hold a copy of it.
+    replicated: bool = False
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """By position among the compiled function's inputs. Any other tensor is part of the batch."""
+
+    trainable: Mapping[int, Weight]
+    frozen: tuple[int, ...] = ()
+    # Other tensors that a module holds.
+    buffers: tuple[int, ...] = ()
+    # The sizes of the model's embeddings, which may be in other graphs.
+    vocabularies: tuple[int, ...] = ()

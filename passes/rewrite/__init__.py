@@ -1,0 +1,1 @@
+"""Editing a joint graph as planned. Nothing here decides anything."""

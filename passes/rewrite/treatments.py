@@ -1,0 +1,82 @@
+"""Edit the joint graph as planned: each activation's treatment, then each sketched gradient."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch.fx import Node
+
+from rmm_fx import _torch
+from rmm_fx.passes.choose import Exact
+from rmm_fx.passes.graph.insert import FORWARD, insert
+from rmm_fx.passes.graph.joint import Joint
+from rmm_fx.passes.plan.decisions import Copy, Plan, Recompute, Save, Summarise, Treatment
+from rmm_fx.passes.plan.groups import Group
+from rmm_fx.passes.rewrite.gradients import insert_summary, replace_gradients
+from rmm_fx.passes.rewrite.seeds import Draw, insert_seeds
+
+
+@dataclass(frozen=True)
+class Stored:
+    """The new nodes that forward must save for one activation."""
+
+    tensors: tuple[Node, ...] = ()
+    summaries: Mapping[Group, dict[str, Node]] = field(default_factory=dict)
+
+
+def rewrite(joint: Joint, plan: Plan) -> set[Node]:
+    """Returns the new nodes that forward must save."""
+    sketched = {g: e for g, e in plan.gradients.items() if not isinstance(e, Exact)}
+    draws = insert_seeds(joint, list(sketched), plan.recomputed)
+    saved = {draw.saved for draw in draws.values()}
+    summaries: dict[Group, dict[str, Node]] = {}
+    for activation, treatment in plan.treatments.items():
+        stored = REWRITES[type(treatment)](joint, activation, treatment, draws)
+        summaries |= stored.summaries
+        saved.update(stored.tensors, *(summary.values() for summary in stored.summaries.values()))
+
+    # A tensor that backward computes whole for other reasons is gathered, not computed again.
+    whole = plan.saved | {move.activation for move in plan.priced}
+    for group, estimator in sketched.items():
+        replace_gradients(joint, group, estimator, summaries.get(group), draws[group], whole)
+    _torch.sort_topologically(joint.graph)
+    joint.graph.eliminate_dead_code()
+    return saved
+
+
+def _save_summaries(
+    joint: Joint, activation: Node, treatment: Treatment, draws: Mapping[Group, Draw]
+) -> Stored:
+    """What is saved whole or recomputed needs no other edit: the cut sees to it."""
+    summaries = {
+        group: insert_summary(
+            group,
+            estimator,
+            draws[group].in_forward,
+            draws[group].stream,
+            group.layers[0].forward.next,
+            FORWARD,
+        )
+        for group, estimator in treatment.summaries.items()
+    }
+    return Stored(summaries=summaries)
+
+
+def _save_copy(joint: Joint, source: Node, *_: Any) -> Stored:
+    readers = [user for user in source.users if user.op != "output" and user not in joint.backward]
+    (copy,) = insert(lambda tensor: [tensor.clone()], [source], min(readers), FORWARD)
+    source.replace_all_uses_with(copy, readers.__contains__)
+    return Stored((copy,))
+
+
+Rewrite = Callable[[Joint, Node, Any, Mapping[Group, Draw]], Stored]
+
+# A new treatment adds its rewrite here.
+REWRITES: dict[type[Treatment], Rewrite] = {
+    Save: _save_summaries,
+    Recompute: _save_summaries,
+    Summarise: _save_summaries,
+    Copy: _save_copy,
+}
