@@ -50,7 +50,10 @@ class Ledger:
     def of(cls, joint: Joint, available: Collection[Node]) -> Ledger:
         """What the graph's backward pass uses, if forward offers `available`."""
         ledger = cls(joint, set(), set(), frozenset()).using(available)
-        ledger.free = frozenset(n for n in ledger.saved if n in joint.static or n.op == "get_attr")
+        read = {node for node in ledger.saved if node in joint.static or node.op == "get_attr"}
+        # But for autocast, backward would read these trainable weights themselves.
+        cast = {nodes.storage(nodes.source(n)) for n in ledger.saved if nodes.is_cast(n)}
+        ledger.free = frozenset(read | (cast & joint.trainable.keys()))
         return ledger
 
     def using(
