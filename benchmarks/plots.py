@@ -23,6 +23,8 @@ def time_against_memory(machines: list[list[Record]], path: Path) -> None:
         runs = [record for record in records if record["workload"] == workload]
         for run in runs:
             peer = speed.inductor_beside(run, runs)
+            if peer is None:
+                continue
             point = (
                 run["peak_bytes"] / peer["peak_bytes"],
                 speed.step_time(run) / speed.step_time(peer),

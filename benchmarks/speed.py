@@ -1,145 +1,73 @@
 """Step time, saved bytes, peak memory and compile time of each variant, against Inductor.
 
-Each variant runs in its own process with an empty compile cache. The processes then take turns to
-be timed, so that a drift in the machine's speed falls on all alike.
+`--device simulated` takes the workloads at a GPU's size, on a machine that has none: see
+docs/gpu.md.
 """
 
 from __future__ import annotations
 
 import argparse
-import multiprocessing
-import os
 import statistics
-import tempfile
-import time
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
 
-import torch
-
-from benchmarks import results, variants, workloads
-from rmm_fx.diagnostics.memory import peak_bytes, saved_bytes
+from benchmarks import results, simulated, timing, variants, workloads
+from benchmarks.results import Record
 from rmm_fx.report import format_bytes, format_table
 
-
-def _serve(
-    name: str, variant: str, device_name: str, started: Any, slots: Any, pipe: Connection
-) -> None:
-    device = torch.device(device_name)
-
-    def timed(steps: int) -> float:
-        torch.get_device_module(device).synchronize()
-        start = time.perf_counter()
-        for _ in range(steps):
-            workload.step(model)
-        torch.get_device_module(device).synchronize()
-        return (time.perf_counter() - start) / steps
-
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=cache)
-        # Nothing compiles while others are still importing torch.
-        started.wait()
-        with slots:
-            workload = workloads.build(name, device)
-            model = variants.prepare(workload.model, variant)
-            first_step = timed(1)
-            record = {
-                "peak_bytes": peak_bytes(lambda: workload.step(model), device),
-                "saved_bytes": saved_bytes(workload.model, lambda: workload.forward(model)),
-                "weight_bytes": sum(weight.nbytes for weight in workload.model.parameters()),
-                "first_step_seconds": first_step,
-                "hardware": results.hardware(device),
-            }
-            torch.cuda.empty_cache()
-        pipe.send(record)
-        while seconds := pipe.recv():
-            # A quick step is repeated; its first run only warms the caches and the allocator.
-            once = timed(1)
-            result = once if once > seconds else timed(int(seconds / once))
-            torch.cuda.empty_cache()
-            pipe.send(result)
+# On the simulated device, these columns say so.
+_MODELLED = ("step, ms", "speed", "peak")
 
 
-def measure(
-    jobs: list[tuple[str, str]], device: str, parallel: int, rounds: int
-) -> list[results.Record]:
-    """Time each (workload, variant). `parallel` processes may compile at once."""
-    context = multiprocessing.get_context("spawn")
-    started, slots = context.Barrier(len(jobs)), context.Semaphore(parallel)
-    pipes = {}
-    for job in jobs:
-        pipes[job], theirs = context.Pipe()
-        context.Process(target=_serve, args=(*job, device, started, slots, theirs)).start()
-        theirs.close()
-    records = {}
-    for job, pipe in pipes.items():
-        try:
-            records[job] = {
-                "workload": job[0],
-                "variant": job[1],
-                **pipe.recv(),
-                "step_seconds": [],
-            }
-            print("compiled", *job, flush=True)
-        except EOFError:
-            print("FAILED", *job, flush=True)
-    try:
-        for _ in range(rounds):
-            for job, record in records.items():
-                pipes[job].send(0.4)
-                record["step_seconds"].append(pipes[job].recv())
-    finally:
-        for job in records:
-            pipes[job].close() if pipes[job].poll() else pipes[job].send(0)
-    return list(records.values())
-
-
-def step_time(record: results.Record) -> float:
+def step_time(record: Record) -> float:
     return statistics.median(record["step_seconds"])
 
 
-def compile_time(record: results.Record) -> float:
+def compile_time(record: Record) -> float:
+    if record.get("simulated"):
+        return record["generation_seconds"] + record["kernel_compile_seconds"]
     return record["first_step_seconds"] - step_time(record)
 
 
-def inductor_beside(record: results.Record, records: list[results.Record]) -> results.Record:
-    """Inductor's result on the same workload in the same run."""
+def inductor_beside(record: Record, records: list[Record]) -> Record | None:
+    """Inductor's result on the same workload in the same run, unless it failed."""
     wanted = record["run"], record["workload"], "inductor"
-    return next(r for r in records if (r["run"], r["workload"], r["variant"]) == wanted)
+    return next((r for r in records if (r["run"], r["workload"], r["variant"]) == wanted), None)
 
 
-def rows(records: list[results.Record]) -> list[list[str]]:
-    """Speed and `less by` are Inductor's figure over the variant's; the rest, the reverse."""
-    table = []
-    for record in records:
-        peer = inductor_beside(record, records)
-        compiled = record["variant"] != "eager"
-        table.append(
-            [
-                record["workload"],
-                record["variant"],
-                f"{1000 * step_time(record):.1f}",
-                f"{step_time(peer) / step_time(record):.2f}x",
-                format_bytes(record["peak_bytes"]),
-                f"{peer['peak_bytes'] / record['peak_bytes']:.2f}x",
-                f"{record['saved_bytes'] / peer['saved_bytes']:.2f}",
-                f"{compile_time(record) / compile_time(peer):.2f}" if compiled else "",
-            ]
-        )
-    return table
+def table(records: list[Record], without: tuple[str, ...] = ()) -> list[list[str]]:
+    """A header, and a row for each record. A column that no record fills is left out."""
+    rows = [_cells(record, inductor_beside(record, records)) for record in records]
+    filled = [name for name in (rows[0] if rows else ()) if any(row[name] for row in rows)]
+    names = [name for name in filled if name not in without]
+    modelled = _MODELLED if any(record.get("simulated") for record in records) else ()
+    header = [f"simulated {name}" if name in modelled else name for name in names]
+    return [header, *([row[name] for name in names] for row in rows)]
 
 
-HEADER = (
-    "workload",
-    "variant",
-    "step, ms",
-    "speed",
-    "peak",
-    "less by",
-    "saved share",
-    "compile time",
-)
+def _cells(record: Record, peer: Record | None) -> dict[str, str]:
+    """Speed and `less by` are Inductor's figure over the variant's; the shares, the reverse."""
+    peak, predicted = record["peak_bytes"], record.get("predicted_peak_bytes")
+    compiled = record["variant"] != "eager"
+    return {
+        "workload": record["workload"],
+        "variant": record["variant"],
+        "step, ms": f"{1000 * step_time(record):.1f}",
+        "speed": f"{step_time(peer) / step_time(record):.2f}x" if peer else "",
+        "peak": format_bytes(peak),
+        "less by": f"{peer['peak_bytes'] / peak:.2f}x" if peer else "",
+        "predicted peak": f"{predicted / peak:.2f}" if predicted else "",
+        "saved share": f"{record['saved_bytes'] / peer['saved_bytes']:.2f}" if peer else "",
+        "launches": str(record.get("launches", "")),
+        "compile time": (
+            f"{compile_time(record) / compile_time(peer):.2f}" if peer and compiled else ""
+        ),
+    }
+
+
+def show(records: list[Record]) -> None:
+    if records:
+        header, *rows = table(records)
+        print(format_table(header, rows), flush=True)
 
 
 def main() -> None:
@@ -150,23 +78,28 @@ def main() -> None:
     )
     parser.add_argument("workloads", nargs="+", choices=list(workloads.WORKLOADS))
     parser.add_argument("--variants", nargs="+", default=["eager", "rmm"], help="besides inductor")
-    parser.add_argument("--device", default=results.default_device())
+    parser.add_argument("--device", default=results.default_device(), help="cpu, cuda or simulated")
     parser.add_argument("--parallel", type=int, default=1, help="how many variants compile at once")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--output", type=Path, help="add the results to this file of JSON lines")
     arguments = parser.parse_args()
+    if arguments.device == simulated.NAME:
+        try:
+            simulated.check()
+        except simulated.UnavailableError as error:
+            parser.error(str(error))
 
     names = list(dict.fromkeys(["inductor", *arguments.variants]))
-    jobs = [(workload, variant) for workload in arguments.workloads for variant in names]
-    run = {"run": time.strftime("%Y-%m-%d %H:%M:%S"), "parallel": arguments.parallel}
-    records = [
-        {**run, **record}
-        for record in measure(jobs, arguments.device, arguments.parallel, arguments.rounds)
-    ]
-    for record in records if arguments.output else ():
-        results.append(arguments.output, record)
-    print(format_table(HEADER, rows(records)))
-    if len(records) < len(jobs):
+    records = []
+    # Only the variants of one workload are compared, so only they need be in memory together.
+    for workload in arguments.workloads:
+        jobs = [(workload, variant) for variant in names]
+        found = timing.measure(jobs, arguments.device, arguments.parallel, arguments.rounds)
+        for record in found if arguments.output else ():
+            results.append(arguments.output, record)
+        records += found
+    show(records)
+    if len(records) < len(names) * len(arguments.workloads):
         raise SystemExit("some variants failed")
 
 

@@ -13,14 +13,16 @@ from pathlib import Path
 from benchmarks import architectures, plots, results, speed
 from benchmarks.tasks import GLUE_FIELDS
 from benchmarks.training_tables import Table, comparisons, grid, mean_over_tasks, summary
+from benchmarks.workloads import WORKLOADS
 
 DOCS = Path(__file__).parent.parent / "docs"
 _GLUE, _SMALL = list(GLUE_FIELDS), "MiniLM"
 _RATIOS = ["inductor", *(f"rmm:ratio={ratio}" for ratio in (1.1, 2, 5, 10))]
 
 
-def _speed(workloads: Collection[str], file: str = "speed") -> Table:
-    return [speed.HEADER, *(row for row in speed.rows(results.named(file)) if row[0] in workloads)]
+def _speed(names: Collection[str], file: str = "speed", without: tuple[str, ...] = ()) -> Table:
+    records = [record for record in results.named(file) if record["workload"] in names]
+    return list(speed.table(records, without))
 
 
 def _sketches() -> Table:
@@ -33,10 +35,11 @@ TABLES: dict[str, Callable[[], Table]] = {
         architectures.HEADER,
         *architectures.rows(results.named("architectures")),
     ],
-    "speed-gpu": lambda: _speed(["llama", "roberta"], "speed-gpu"),
+    "speed-gpu": lambda: _speed(WORKLOADS, "speed-gpu"),
+    "speed-simulated": lambda: _speed(WORKLOADS, "speed-simulated"),
     "speed-peers": lambda: _speed(["llama", "roberta-fp32"]),
     # These compile side by side, so their compile times say nothing.
-    "speed-sketches": lambda: [row[1:-1] for row in _speed(["roberta-fp32-2k"])],
+    "speed-sketches": lambda: _speed(["roberta-fp32-2k"], without=("workload", "compile time")),
     "speed-others": lambda: _speed(
         ["roberta", "causal-lm", "lora", "vit", "roberta-small", "roberta-10x"]
     ),

@@ -15,7 +15,9 @@ from typing import Any
 
 import torch
 
+import rmm_fx
 from rmm_fx import _torch
+from rmm_fx.options import parse_options
 
 _SETTINGS = contextlib.ExitStack()
 
@@ -28,12 +30,25 @@ def rmm_options(variant: str) -> dict[str, Any]:
     }
 
 
+def own_settings() -> contextlib.AbstractContextManager[Any]:
+    """A context at whose end the settings that `prepare` changed are as they were."""
+    return _SETTINGS
+
+
+def policy_of(variant: str) -> rmm_fx.Policy | None:
+    """The policy of an rmm variant, without its options for the compiler."""
+    if variant.partition(":")[0] != "rmm":
+        return None
+    options = rmm_options(variant)
+    return parse_options(options.pop("mode", None), options).policy
+
+
 def prepare(
     model: Any, variant: str, blocks: Sequence[Any] = (), **more: Any
 ) -> Callable[..., Any]:
     """Compile the model, or else each of its `blocks`. `more` are further options for rmm.
 
-    Peers other than Inductor change torch's global settings, so each needs a process of its own.
+    Peers other than Inductor change torch's global settings: see `own_settings`.
     """
     kind, keywords = variant.partition(":")[0], rmm_options(variant)
     if kind == "eager":
@@ -44,7 +59,8 @@ def prepare(
         model.gradient_checkpointing_enable({"use_reentrant": False})
         _SETTINGS.enter_context(_torch.tracing_through_checkpoints())
     elif kind.startswith("budget="):
-        _torch.need("_functorch", "config").activation_memory_budget = float(kind[7:])
+        patch = _torch.need("_functorch.config", "patch")
+        _SETTINGS.enter_context(patch(activation_memory_budget=float(kind[7:])))
     elif kind != "inductor":
         raise ValueError(f"unknown variant {variant!r}. The variants are:\n{__doc__}")
     for block in blocks:

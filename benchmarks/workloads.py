@@ -20,9 +20,16 @@ class Workload:
     # For a model with no loss of its own: the gradient of its last hidden state.
     output_grad: Tensor | None = None
 
-    def forward(self, model: Callable[..., Any]) -> Tensor:
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.model.parameters())
+
+    def precision(self) -> torch.autocast:
         device = next(self.model.parameters()).device.type
-        with torch.autocast(device, torch.bfloat16, enabled=self.autocast):
+        return torch.autocast(device, torch.bfloat16, enabled=self.autocast)
+
+    def forward(self, model: Callable[..., Any]) -> Tensor:
+        with self.precision():
             output = model(**self.batch)
         return output.loss if self.output_grad is None else output.last_hidden_state
 
@@ -121,8 +128,9 @@ WORKLOADS: dict[str, Callable[[bool], Workload]] = {
 
 
 def build(name: str, device: torch.device) -> Workload:
+    """At the size for that device. On `meta` it has a GPU's size, and takes no memory."""
     torch.manual_seed(0)
     with device:
-        workload = WORKLOADS[name](device.type == "cuda")
+        workload = WORKLOADS[name](device.type != "cpu")
     workload.model.train()
     return workload
