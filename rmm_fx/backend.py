@@ -17,7 +17,6 @@ from rmm_fx.options import COMPILERS, Options, parse_options
 from rmm_fx.partition import Partitioner, parameters_among
 from rmm_fx.passes import pipeline
 from rmm_fx.policy import Policy, PolicyLike, as_policy
-from rmm_fx.sketches.sampled import uses_triton
 
 
 def compile_graph(
@@ -70,7 +69,6 @@ def partitioner_for(graph: fx.GraphModule, inputs: Sequence[Any], options: Optio
             torch.__version__,
         ),
         torch.backends.cuda.matmul.fp32_precision,
-        uses_triton(),
     )
     return Partitioner(
         parameters, policy.memory_budget, hashlib.sha256(repr(context).encode()).hexdigest()

@@ -23,9 +23,7 @@ pytestmark = pytest.mark.gpu
     "options",
     [{}, {"sketch": "countsketch"}, {"sketch": "dct"}, {"rank": 4}, {"memory_budget": 0.3}],
 )
-@pytest.mark.parametrize("triton", ["0", "1"])
-def test_cuda_graphs_capture_and_draw_anew_with_no_host_sync(options, triton, monkeypatch):
-    monkeypatch.setenv("RMM_FX_TRITON", triton)
+def test_cuda_graphs_capture_and_draw_anew_with_no_host_sync(options):
     model, x = mlp(width=64), randn(512, 64)
     compiled = rmm(model, compiler="inductor", mode="reduce-overhead", **options)
     exact = gradients(model, model, x)["4.weight"]

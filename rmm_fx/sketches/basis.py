@@ -17,16 +17,17 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rmm_fx.sketches.opaque import opaque_on_cpu
+from rmm_fx.sketches.opaque import with_kernel
+from rmm_fx.sketches.sizes import scaled_sizes
 from rmm_fx.sketches.sums import widen
 
 # What forward keeps of an activation, by name.
 Summary = dict[str, Tensor]
 
-_CENTRE_ROWS = 64
+CENTRE_ROWS = 64
 _DIRECTION_ROWS = 512
 # A prime step spreads the subsample over every position of every sequence.
-_STEP = 7919
+SUBSAMPLE_STEP = 7919
 
 
 @dataclass(frozen=True)
@@ -34,9 +35,9 @@ class Basis:
     center: bool = True
     rank: int = 0
 
-    def of(self, x: Tensor, squares: Tensor | None = None) -> Summary:
-        """`m`, `V` and `C`, as far as they are wanted. `squares` are the squared row norms."""
-        summary = {"centre": centre(x, squares)} if self.center else {}
+    def of(self, x: Tensor, sizes: Tensor | None = None) -> Summary:
+        """`m`, `V` and `C`, as far as they are wanted. `sizes` are the rows' sizes, if known."""
+        summary = {"centre": centre(x, sizes)} if self.center else {}
         if self.rank:
             found = directions(x, summary.get("centre"), min(self.rank, int(x.shape[1])))
             coordinates = widen(_safe_product(x, found.T))
@@ -73,21 +74,23 @@ def _safe_product(a: Tensor, b: Tensor) -> Tensor:
 
 
 def _subsample(x: Tensor, count: int) -> Tensor:
-    return (torch.arange(count, device=x.device) * _STEP + 1) % x.shape[0]
+    return (torch.arange(count, device=x.device) * SUBSAMPLE_STEP + 1) % x.shape[0]
 
 
-@opaque_on_cpu
-def centre(x: Tensor, squares: Tensor | None) -> Tensor:
-    """A 1 x d mean, with each row weighted by 1 / norm. `squares` are the squared norms, if known.
+@with_kernel(fake=lambda x, sizes: widen(x.new_empty(1, x.shape[1])))
+def centre(x: Tensor, sizes: Tensor | None) -> Tensor:
+    """A 1 x d mean, with each row weighted by 1 / size. `sizes` are the rows' sizes, if known.
 
     Language models have a few rows thousands of times larger than the rest. One of them in a plain
     mean would add far more variance than centring removes.
     """
-    chosen = _subsample(x, _CENTRE_ROWS)
+    chosen = _subsample(x, CENTRE_ROWS)
     sample = widen(x[chosen])
-    squares = sample.square().sum(1) if squares is None else squares[chosen]
-    weights = torch.where(squares > 0, squares.rsqrt(), 0)[:, None].expand_as(sample)
-    return (sample * weights).sum(0, keepdim=True) / weights.sum(0, keepdim=True).clamp(min=1e-30)
+    sizes = scaled_sizes(sample) if sizes is None else sizes[chosen]
+    # Against the smallest row's, the weights are at most 1, so that no sum of them overflows.
+    weights = torch.where(sizes > 0, torch.where(sizes > 0, sizes, torch.inf).min() / sizes, 0)
+    weights = weights / weights.sum().clamp(min=1)
+    return (sample * weights[:, None]).sum(0, keepdim=True).contiguous()
 
 
 @torch.library.custom_op("rmm_fx::directions", mutates_args=(), tags=(torch.Tag.cudagraph_unsafe,))
@@ -97,7 +100,8 @@ def directions(x: Tensor, mean: Tensor | None, rank: int) -> Tensor:
     if mean is not None:
         sample = sample - mean
     # Unit rows, for the reason given in `centre`.
-    sample = torch.nn.functional.normalize(sample, dim=1)
+    sample = sample / scaled_sizes(sample)[:, None].clamp(min=torch.finfo(sample.dtype).tiny)
+    sample = sample / sample.shape[1] ** 0.5
     with torch.autocast(x.device.type, enabled=False):
         found = sample[:rank].T
         for _ in range(2):

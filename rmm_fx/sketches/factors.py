@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from rmm_fx.sketches.sums import row_squares
+from rmm_fx.sketches.sums import row_norms
 
 
 @dataclass(frozen=True)
@@ -32,10 +32,8 @@ def cast_for_matmul(
     """
     if dtype == torch.float16:
         if sizes is None:
-            sizes = (
-                torch.stack([row_squares(left) for left in lefts]).sum(0).sqrt(),
-                row_squares(right).sqrt(),
-            )
+            each = torch.stack([row_norms(left) for left in lefts], 1)
+            sizes = row_norms(each), row_norms(right)
         tilt = ((sizes[0] + 1) / (sizes[1] + 1)).sqrt()[:, None]
         lefts, right = [left / tilt for left in lefts], right * tilt
     return [left.to(dtype) for left in lefts], right.to(dtype)

@@ -14,6 +14,8 @@ from rmm_fx.sketches.opaque import opaque_on_cpu
 
 WORD = 2**32
 _MASK = WORD - 1
+# Both are below 2**31, so no product overflows int64, which C++ leaves undefined.
+MIX_FACTORS = 0x21F0AAAD, 0x735A2D97
 
 
 # About how many entries of each tensor of a batch go into the seed.
@@ -84,9 +86,8 @@ def seed_from_bytes(saved: Tensor) -> Tensor:
 
 
 def _mix(word: Tensor) -> Tensor:
-    # Both factors are below 2**31, so no product overflows int64, which C++ leaves undefined.
-    word = ((word ^ (word >> 16)) * 0x21F0AAAD) & _MASK
-    word = ((word ^ (word >> 15)) * 0x735A2D97) & _MASK
+    word = ((word ^ (word >> 16)) * MIX_FACTORS[0]) & _MASK
+    word = ((word ^ (word >> 15)) * MIX_FACTORS[1]) & _MASK
     return word ^ (word >> 15)
 
 

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import torch
 from torch import Tensor
@@ -14,7 +12,8 @@ from rmm_fx.sketches import sampling, table
 from rmm_fx.sketches.basis import Basis, Summary, exact_rows
 from rmm_fx.sketches.estimator import Fixed, TakeRows
 from rmm_fx.sketches.factors import Factors, cast_for_matmul
-from rmm_fx.sketches.sums import row_squares, widen
+from rmm_fx.sketches.sizes import row_sizes
+from rmm_fx.sketches.sums import widen
 
 
 @dataclass(frozen=True)
@@ -32,15 +31,9 @@ class Sampled:
         return self.rows
 
     def summarise(self, x: Tensor, seed: Tensor, stream: int) -> Summary:
-        squares = row_squares(x)
-        summary = self.basis.of(x, squares)
-        if self.basis.rank:
-            whole = (x - summary["centre"]).square().sum(1) if self.basis.center else squares
-            left = whole - widen(summary["coordinates"]).square().sum(1)
-            # The difference can cancel to nothing while the rounded residual is not zero.
-            squares = torch.maximum(left, 1e-2 * whole) + 1e-12
-        # Unlike a norm, a root mean square is never larger than the row's largest entry.
-        return summary | {"sizes": (squares / x.shape[1]).sqrt()}
+        sizes = row_sizes(x)
+        summary = self.basis.of(x, sizes)
+        return summary | {"sizes": _residual_sizes(x, sizes, summary) if self.basis.rank else sizes}
 
     def factorise(
         self,
@@ -53,11 +46,12 @@ class Sampled:
         sizes, dtype = summary["sizes"], output_grads[0].dtype
         k = self.rows.kept(sizes.shape[0])
         spare = self.basis.center + (summary["directions"].shape[0] if self.basis.rank else 0)
-        moments, draw = _sampling_steps(output_grads[0])
-        y_squares, all_sums = moments(list(output_grads))
-        sums = list(all_sums.split([y.shape[1] for y in output_grads]))
         floor = None if self.basis.rank else summary.get("centre")
-        drawn, weights = draw(sizes, floor, y_squares, k, spare, seed, stream)
+        drawn, weights, y_sizes, all_sums = sampling.sample(
+            sizes, floor, list(output_grads), k, spare, seed, stream
+        )
+        widths = [y.shape[1] for y in output_grads]
+        sums = list(all_sums.split(widths))
 
         right = widen(take_rows(drawn))
         if self.basis.center:
@@ -65,7 +59,10 @@ class Sampled:
         if self.basis.rank:
             right = right - widen(summary["coordinates"][drawn]) @ summary["directions"]
         lefts = [y[drawn] * weights[:, None] for y in output_grads]
-        norms = weights * y_squares[:, drawn].sum(0).sqrt(), sizes[drawn] * right.shape[1] ** 0.5
+        norms = None
+        if dtype == torch.float16:
+            squares = sum(y[drawn].square() * d for y, d in zip(y_sizes, widths, strict=True))
+            norms = weights * squares**0.5, sizes[drawn] * right.shape[1] ** 0.5
         lefts, right = cast_for_matmul(lefts, right, dtype, norms)
         if spare:
             # Filling spare slots, unlike concatenating, keeps each gather a single kernel.
@@ -84,14 +81,14 @@ class Sampled:
         return Factors(lefts, right, sums, drawn)
 
 
-def uses_triton() -> bool:
-    """The kernels have not yet run inside a compiled graph, so they are opt-in."""
-    return os.environ.get("RMM_FX_TRITON") == "1"
-
-
-def _sampling_steps(y: Tensor) -> tuple[Callable[..., Any], Callable[..., Any]]:
-    if y.is_cuda and y.dtype != torch.float64 and uses_triton():
-        from rmm_fx.sketches import kernels
-
-        return kernels.moments, kernels.draw
-    return sampling.moments, sampling.draw
+def _residual_sizes(x: Tensor, sizes: Tensor, summary: Summary) -> Tensor:
+    """The row sizes of `R`, which is what the centre and the directions leave of `X`."""
+    # In these units the entries are near 1, and safe to square.
+    units = sizes.clamp(min=torch.finfo(sizes.dtype).tiny)[:, None]
+    if "centre" in summary:
+        units = torch.maximum(units, summary["centre"].abs().amax())
+        x = x - summary["centre"]
+    whole = (x / units).square().mean(1)
+    left = whole - (summary["coordinates"] / units).square().sum(1) / x.shape[1]
+    # The difference can cancel to nothing while the rounded residual is not zero.
+    return (torch.maximum(left, 1e-2 * whole) + 1e-12).sqrt() * units[:, 0]

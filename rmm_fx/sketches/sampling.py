@@ -8,59 +8,72 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from rmm_fx.sketches.opaque import opaque_on_cpu
+from rmm_fx.sketches.opaque import with_kernel
 from rmm_fx.sketches.randomness import WORD, random_words
-from rmm_fx.sketches.sums import column_sums, row_squares
+from rmm_fx.sketches.sizes import scaled_sizes, sizes_from
+from rmm_fx.sketches.sums import column_sums, row_norms
 
 NEWTON_STEPS = 3
 # Rounding must never push the sum of the probabilities past the k slots.
 HEADROOM = 1 - 1e-4
-# A zero row of X is not zero once centred, so no row may score below this share of |m|^2.
-CENTRE_SHARE = 0.25
+# A zero row of X is not zero once centred, so no row counts as smaller than this share of `m`.
+CENTRE_SHARE = 0.5
 
 
-@opaque_on_cpu
-def moments(output_grads: list[Tensor]) -> tuple[Tensor, Tensor]:
-    """Squared row norms, one row for each of the gradients; and their column sums, side by side."""
-    squares = torch.stack([row_squares(y) for y in output_grads])
-    return squares, torch.cat([column_sums(y) for y in output_grads])
+def empty_sample(
+    x_sizes: Tensor,
+    centre: Any,
+    output_grads: list[Tensor],
+    k: int,
+    spare: int,
+    seed: Tensor,
+    *_: Any,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    return (
+        seed.new_empty(k + spare),
+        x_sizes.new_empty(k + spare),
+        x_sizes.new_empty(len(output_grads), x_sizes.shape[0]),
+        x_sizes.new_empty(sum(y.shape[1] for y in output_grads)),
+    )
 
 
-def _empty_draw(
-    x_sizes: Tensor, centre: Any, y_squares: Tensor, k: int, spare: int, seed: Tensor, stream: int
-) -> tuple[Tensor, Tensor]:
-    return seed.new_empty(k + spare), x_sizes.new_empty(k + spare)
-
-
-@functools.partial(opaque_on_cpu, fake=_empty_draw)
-def draw(
+@with_kernel(fake=empty_sample)
+def sample(
     x_sizes: Tensor,
     centre: Tensor | None,
-    y_squares: Tensor,
+    output_grads: list[Tensor],
     k: int,
     spare: int,
     seed: Tensor,
     stream: int,
-) -> tuple[Tensor, Tensor]:
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Draw at most k distinct rows, in order, with probability `min(1, c |x_i| |y_i|)`.
 
-    `x_sizes` are the rows' root mean squares.
-    Returns k + `spare` row numbers and their weights, 1 / probability. Unused slots have weight 0.
-    If any input is not finite, every weight is NaN.
+    Returns k + `spare` row numbers, and their weights, 1 / probability. Unused slots have weight 0,
+    and if any input is not finite, every weight is NaN. Then come the gradients' row sizes, one
+    row for each gradient, and their column sums, side by side.
     """
-    rows = x_sizes.shape[0]
-    x_squares = x_sizes.square()
     if centre is not None:
-        x_squares = x_squares + CENTRE_SHARE * centre.square().mean()
-    totals = y_squares.sum(1, keepdim=True)
+        x_sizes = torch.hypot(x_sizes, CENTRE_SHARE * scaled_sizes(centre))
+    y_sizes = torch.stack([sizes_from(y, row_norms(y), x_sizes) for y in output_grads])
     # Layers that share a draw count equally, whatever the scale of their gradients.
-    y_share = (y_squares / torch.where(totals > 0, totals, 1)).sum(0)
-    scores = (x_squares.sqrt() * y_share.sqrt()).float()
-    poison = 0 * (totals.sum() + scores.sum())
+    scores = _relative(x_sizes[None])[0] * functools.reduce(torch.hypot, _relative(y_sizes))
+    drawn, weights = _draw(scores.float(), k, spare, random_words(seed, stream))
+    sums = torch.cat([column_sums(y) for y in output_grads])
+    return drawn, weights.to(x_sizes.dtype), y_sizes, sums
 
+
+def _relative(sizes: Tensor) -> Tensor:
+    """Each row over its own size, so that products of these stay in range."""
+    typical = scaled_sizes(sizes)[:, None]
+    return sizes / torch.where(typical == 0, 1, typical)
+
+
+def _draw(scores: Tensor, k: int, spare: int, offset: Tensor) -> tuple[Tensor, Tensor]:
+    rows, total = scores.shape[0], scores.sum()
     # Newton's method approaches c from below, so stopping early only leaves slots unused.
     target = k * HEADROOM
-    c = target / scores.sum()
+    c = target / total
     for _ in range(NEWTON_STEPS):
         capped = scores * c >= 1
         c = torch.fmax(c, (target - capped.sum()) / torch.where(capped, 0, scores).sum())
@@ -70,10 +83,9 @@ def draw(
     # Systematic sampling in fixed point: a row is drawn if its span holds one of k evenly spaced
     # marks. In integers its chance is exactly span / WORD, however many rows come before it.
     spans = torch.where(drawable, (probability.nan_to_num(0) * WORD).long().clamp(min=1), 0)
-    slots = torch.arange(k + spare, device=seed.device)
-    # A shift, because Inductor would fold a product into its 32-bit index arithmetic.
-    marks = (slots << 32) + random_words(seed, stream)
-    drawn = torch.searchsorted(spans.cumsum(0), marks, right=True)
+    slots = torch.arange(k + spare, device=scores.device)
+    drawn = torch.searchsorted(spans.cumsum(0), slots * WORD + offset, right=True)
     used = (drawn < rows) & (slots < k)
     drawn = torch.where(used, drawn, rows - 1)
-    return drawn, (torch.where(used, WORD / spans[drawn], 0) + poison).to(x_sizes.dtype)
+    # The last term is NaN if any score is not finite.
+    return drawn, torch.where(used, WORD / spans[drawn], 0) + 0 * total

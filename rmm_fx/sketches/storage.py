@@ -24,7 +24,7 @@ def in_eight_bits(sketch: Tensor, key: Tensor, min_rows: int, x: Tensor) -> dict
     fractions = first_words(~key, width + k) / WORD
     # Sums of a row's and a column's offset are uniform and pairwise independent, which is enough.
     offsets = fractions[width:, None] + fractions[:width]
-    scale = (sketch.abs().amax(1, keepdim=True) / 126).clamp(min=1e-30)
+    scale = (sketch.abs().amax(1, keepdim=True) / 126).clamp(min=torch.finfo(sketch.dtype).tiny)
     kept = {"sketch": (sketch / scale + offsets.frac()).floor().to(torch.int8), "scale": scale}
     if not (isinstance(x.shape[0], int) and x.shape[0] > min_rows):
         # The row count varies, and a batch of up to `min_rows` rows must be exact.

@@ -11,9 +11,9 @@ def widen(x: Tensor) -> Tensor:
     return x.to(torch.promote_types(x.dtype, torch.float32))
 
 
-def row_squares(x: Tensor) -> Tensor:
-    """The squared norm of each row."""
-    return widen(torch.linalg.vector_norm(x, dim=1, dtype=_roomy(x))).square()
+def row_norms(x: Tensor) -> Tensor:
+    """In one pass, and wrong where the squares leave fp32's range: `sizes` mends that."""
+    return widen(torch.linalg.vector_norm(x, dim=1, dtype=_roomy(x)))
 
 
 def column_sums(x: Tensor) -> Tensor:
@@ -21,5 +21,7 @@ def column_sums(x: Tensor) -> Tensor:
 
 
 def _roomy(x: Tensor) -> torch.dtype:
-    # torch sums bf16 in fp32 anyway, and asking it to would first copy the whole tensor.
-    return torch.float32 if x.dtype == torch.float16 else x.dtype
+    # A CPU sums bf16 in fp32 anyway, and asking it to would first copy the whole tensor.
+    if x.dtype == torch.bfloat16 and x.device.type == "cpu":
+        return x.dtype
+    return torch.promote_types(x.dtype, torch.float32)
