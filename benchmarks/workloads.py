@@ -105,7 +105,12 @@ def roberta(
 
 
 def vit(gpu: bool) -> Workload:
-    config = transformers.ViTConfig(num_hidden_layers=12 if gpu else 4, num_labels=1000)
+    # Left unset, the problem type is filled in by the first step, and the second compiles again.
+    config = transformers.ViTConfig(
+        num_hidden_layers=12 if gpu else 4,
+        num_labels=1000,
+        problem_type="single_label_classification",
+    )
     count = 128 if gpu else 8
     batch = {
         "pixel_values": torch.randn(count, 3, 224, 224),

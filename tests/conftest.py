@@ -16,6 +16,9 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
+# These change torch for the whole process, and run only when asked for: see `.ci/simulated-gpu`.
+collect_ignore = ["simulated"]
+
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 

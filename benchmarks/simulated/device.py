@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from rmm_fx._torch import flatten, need
 
 if TYPE_CHECKING:
-    from benchmarks.simulated.kernels import KernelCall
+    from benchmarks.simulated.kernels import Kernel
 
 NAME = "simulated"
 Tree = TypeVar("Tree")
@@ -76,9 +76,15 @@ class Device(TorchDispatchMode):
         ]
         if not any(device.type == "cuda" for device in devices):
             return operator(*args, **kwargs)
-        if operator.namespace in ("aten", "prims"):
-            return self.operate(operator, args, kwargs)
-        return self.open_up(operator, args, kwargs)
+        if operator.namespace not in ("aten", "prims"):
+            return self.open_up(operator, args, kwargs)
+        composite = need("_C", "DispatchKey").CompositeImplicitAutograd
+        has_kernel = need("_C", "_dispatch_has_kernel_for_dispatch_key")
+        if has_kernel(operator.name(), composite) and not has_kernel(operator.name(), "CUDA"):
+            # Inside a custom operator, autograd has not broken the likes of `matmul` down.
+            with self:
+                return operator._op_dk(composite, *args, **kwargs)
+        return self.operate(operator, args, kwargs)
 
     def open_up(self, operator: Any, args: Any, kwargs: Any) -> Any:
         with self:
@@ -92,7 +98,7 @@ class Device(TorchDispatchMode):
         with _fake_mode():
             return operator(*args, **kwargs)
 
-    def launch(self, call: KernelCall) -> None:
+    def launch(self, kernel: Kernel, arguments: tuple[Any, ...]) -> None:
         """Run a Triton kernel."""
 
     def place(self, tensor: Tensor) -> Tensor:

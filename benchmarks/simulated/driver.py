@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 import contextlib
 import ctypes
 import functools
@@ -91,12 +92,16 @@ def _answer_for_torch() -> None:
         get_device_properties=_always(H100),
         get_device_capability=_always((H100.major, H100.minor)),
         current_device=_always(0),
+        _exchange_device=_always(0),
+        _maybe_exchange_device=_always(0),
         is_bf16_supported=_always(True),
         is_current_stream_capturing=_always(False),
         # The device draws from the CPU's generator, so it has no state of its own.
         get_rng_state=_always(torch.empty(0, dtype=torch.uint8)),
         set_rng_state=_always(None),
     )
+    # `torch.tensor(data, device="cuda")` then makes its copy where the device can see it.
+    need("_C", "_set_only_lift_cpu_tensors")(True)
     # Otherwise autocast turns itself off, and the model runs in fp32.
     _replace(torch.cuda.amp.common, amp_definitely_not_available=_always(False))
 
@@ -119,6 +124,7 @@ def _answer_for_compilers() -> None:
         types.SimpleNamespace(
             get_current_target=_always(target),
             get_current_device=_always(0),
+            get_current_stream=_always(0),
             get_benchmarker=_always(None),
         )
     )
@@ -197,5 +203,7 @@ def _deny_contexts() -> object:
     table = table_type.from_buffer_copy(table_type.from_address(table_pointer.value - header))
     deny = ctypes.CFUNCTYPE(ctypes.c_bool, ctypes.c_void_p, ctypes.c_int8)(_always(False))
     table[_HEADER + _HAS_PRIMARY_CONTEXT] = ctypes.cast(deny, ctypes.c_void_p)
+    # C++ destroys the hooks after Python has freed the copy.
+    atexit.register(setattr, table_pointer, "value", table_pointer.value)
     table_pointer.value = ctypes.addressof(table) + header
     return table, deny

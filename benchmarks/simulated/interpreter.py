@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.simulated.device import Device, on_device, storage_of
-from benchmarks.simulated.kernels import KernelCall
+from benchmarks.simulated.kernels import Kernel
 from rmm_fx._torch import flatten, need
 
 # Functions of CUDA's maths library that Inductor's kernels call, and Triton's interpreter lacks.
@@ -60,12 +60,12 @@ class Interpreter(Device):
                 self._twin(fake).copy_(value)
         return result
 
-    def launch(self, call: KernelCall) -> None:
+    def launch(self, kernel: Kernel, arguments: tuple[Any, ...]) -> None:
         from triton.runtime.interpreter import InterpretedFunction
 
-        self.kernels_run.append(call.name)
+        self.kernels_run.append(kernel.name)
         with need("utils._python_dispatch", "_disable_current_modes")():
-            program = call.program()
+            program = kernel.program(arguments)
             args, kwargs = self._on_the_cpu((program.args, program.kwargs))
             with _interpreting():
                 InterpretedFunction(program.function.fn)[program.grid](*args, **kwargs)
@@ -96,7 +96,8 @@ def _interpreting() -> Iterator[None]:
 
     `TRITON_INTERPRET=1` would turn it on for the whole process, and Inductor could not compile.
     """
-    import triton
+    # Imported during a launch, the code generator would keep the interpreter's `min` and `max`.
+    import triton.compiler.code_generator
     import triton.language as tl
     from triton.runtime import interpreter
 
@@ -107,7 +108,7 @@ def _interpreting() -> Iterator[None]:
         return function if tensor is None else functools.partial(call, function, tensor)
 
     libdevice = need("_inductor.runtime.triton_helpers", "libdevice")
-    functions = {name: functools.partial(_elementwise, name) for name in _LIBDEVICE}
+    functions: Any = {name: functools.partial(_elementwise, name) for name in _LIBDEVICE}
     convert = functools.partial(_convert, interpreter._convert_float)
     # A launch adapts only the modules that its own kernel imports, and Triton's library uses both.
     languages = interpreter._patch_lang(mock.Mock(__globals__={"tl": tl, "core": tl.core}))

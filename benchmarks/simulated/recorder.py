@@ -13,7 +13,7 @@ from torch.utils.flop_counter import flop_registry
 
 from benchmarks.simulated import attention, traffic
 from benchmarks.simulated.device import Device, on_device, storage_of
-from benchmarks.simulated.kernels import Kernel, KernelCall
+from benchmarks.simulated.kernels import Kernel
 from rmm_fx._torch import need
 
 # These are shares of an H200's peaks: 80% of its bandwidth, and 65% and 35% of its bf16 FLOPs.
@@ -52,13 +52,12 @@ class Recorder(Device):
         self.kernels: set[Kernel] = set()
         self.live_bytes = self.peak_bytes = 0
 
-    def launch(self, call: KernelCall) -> None:
-        moved = call.kernel.traffic if call.kernel else None
+    def launch(self, kernel: Kernel, arguments: tuple[Any, ...]) -> None:
+        moved = kernel.traffic
         if moved is None:
-            moved = traffic.of_tensors(on_device(call.arguments))
-        self.launches.append(Launch(call.name, moved))
-        if call.kernel:
-            self.kernels.add(call.kernel)
+            moved = traffic.of_hand_written(kernel.name, on_device(arguments))
+        self.launches.append(Launch(kernel.name, moved))
+        self.kernels.add(kernel)
 
     def open_up(self, operator: Any, args: Any, kwargs: Any) -> Any:
         launched = len(self.launches)
