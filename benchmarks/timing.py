@@ -156,5 +156,4 @@ def _prediction(workload: Workload, variant: str) -> Record:
         return {}
     with workload.precision():
         report = rmm_fx.explain(workload.model, **workload.batch, policy=policy)
-    # The benchmark also runs against version 0.1.0, whose report has no peak.
-    return {"predicted_peak_bytes": getattr(report, "peak_bytes", None)}
+    return {"predicted_peak_bytes": report.peak_bytes}

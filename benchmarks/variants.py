@@ -17,7 +17,7 @@ import torch
 
 import rmm_fx
 from rmm_fx import _torch
-from rmm_fx.options import parse_options
+from rmm_fx.backend.options import parse_options
 
 _SETTINGS = contextlib.ExitStack()
 

@@ -8,6 +8,7 @@ import ctypes
 import functools
 import importlib
 import types
+import warnings
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ import torch
 from torch import Tensor
 
 from benchmarks.simulated import attention, kernels
+from benchmarks.simulated.device import Device
 from rmm_fx._torch import flatten, need
 
 H100 = types.SimpleNamespace(
@@ -69,7 +71,7 @@ def install() -> object:
     _answer_for_wrappers()
     _fold_constants_on_the_cpu()
     kernels.intercept()
-    return _deny_contexts(), attention.choose_fused_kernels()
+    return _deny_contexts(), _allocate_fakes(), attention.choose_fused_kernels()
 
 
 def _replace(owner: Any, **values: Any) -> None:
@@ -159,6 +161,18 @@ def _answer_for_wrappers() -> None:
     )
     _replace(torch._C, _cuda_getCurrentRawStream=_always(0))
     _replace(torch.cuda, _DeviceGuard=contextlib.nullcontext, set_device=_always(None))
+
+
+def _allocate_fakes() -> torch.library.Library:
+    """Dynamo leaves the device's `with` block while it compiles, and a backend may allocate then."""
+
+    def empty(size: Any, *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
+        return Device().place(torch.empty(size, dtype=dtype, device="meta"))
+
+    library = torch.library.Library("aten", "IMPL")
+    with warnings.catch_warnings(action="ignore"):  # That a kernel is being replaced.
+        library.impl("empty.memory_format", empty, "CUDA")
+    return library
 
 
 class _OnTheCpu(torch.overrides.TorchFunctionMode):

@@ -117,7 +117,7 @@ def test_records_and_tables_say_that_they_are_simulated():
         for name in ("inductor", "rmm:ratio=4")
     ]
     assert all(record["simulated"] and "simulated" in record["hardware"] for record in records)
-    assert "predicted_peak_bytes" in records[1]
+    assert records[1]["predicted_peak_bytes"] > 0
     header, _, row = speed.table(records)
     cells = dict(zip(header, row, strict=True))
     assert float(cells["simulated speed"].removesuffix("x")) > 1
