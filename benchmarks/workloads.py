@@ -20,9 +20,16 @@ class Workload:
     # For a model with no loss of its own: the gradient of its last hidden state.
     output_grad: Tensor | None = None
 
-    def forward(self, model: Callable[..., Any]) -> Tensor:
+    @property
+    def weight_bytes(self) -> int:
+        return sum(weight.nbytes for weight in self.model.parameters())
+
+    def precision(self) -> torch.autocast:
         device = next(self.model.parameters()).device.type
-        with torch.autocast(device, torch.bfloat16, enabled=self.autocast):
+        return torch.autocast(device, torch.bfloat16, enabled=self.autocast)
+
+    def forward(self, model: Callable[..., Any]) -> Tensor:
+        with self.precision():
             output = model(**self.batch)
         return output.loss if self.output_grad is None else output.last_hidden_state
 
@@ -98,7 +105,12 @@ def roberta(
 
 
 def vit(gpu: bool) -> Workload:
-    config = transformers.ViTConfig(num_hidden_layers=12 if gpu else 4, num_labels=1000)
+    # Left unset, the problem type is filled in by the first step, and the second compiles again.
+    config = transformers.ViTConfig(
+        num_hidden_layers=12 if gpu else 4,
+        num_labels=1000,
+        problem_type="single_label_classification",
+    )
     count = 128 if gpu else 8
     batch = {
         "pixel_values": torch.randn(count, 3, 224, 224),
@@ -121,8 +133,9 @@ WORKLOADS: dict[str, Callable[[bool], Workload]] = {
 
 
 def build(name: str, device: torch.device) -> Workload:
+    """At the size for that device. On `meta` it has a GPU's size, and takes no memory."""
     torch.manual_seed(0)
     with device:
-        workload = WORKLOADS[name](device.type == "cuda")
+        workload = WORKLOADS[name](device.type != "cpu")
     workload.model.train()
     return workload
