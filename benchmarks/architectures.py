@@ -7,6 +7,7 @@ Inductor's, and whether the mean of many gradients is the exact one.
 from __future__ import annotations
 
 import argparse
+import itertools
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
@@ -17,9 +18,13 @@ from torch import Tensor
 
 import rmm_fx
 from benchmarks import results
-from benchmarks.bias import bias_score
+from benchmarks.bias import Evidence, gather_evidence
 from rmm_fx.report import format_table
 
+_LEAST_DRAWS = 24
+# An untrained model's gradient is mostly noise. This ratio has a twelfth of the default's variance
+# or less, so tens of draws show a wrong scale that would otherwise take thousands.
+_JUDGED_RATIO = 1.25
 _VOCABULARY = 300
 _COMMON = {"vocab_size": _VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _SIZES = {
@@ -130,36 +135,49 @@ def build(name: str, device: str = "cpu", **overrides: Any) -> tuple[Any, dict[s
             "S": ("input_features", (8, 64)),
             "A": ("input_values", (264,)),
         }[head[0]]
-        batch = {key: torch.randn(8, *shape), "labels": batch["labels"]}
+        # An offset for each sample is a signal that survives pooling.
+        offsets = torch.randn(8, *[1] * len(shape))
+        batch = {key: torch.randn(8, *shape) + offsets, "labels": batch["labels"]}
     model = getattr(transformers, f"AutoModelFor{head}").from_config(config)
     return model.to(device).train(), {key: value.to(device) for key, value in batch.items()}
 
 
-def sweep(name: str, compiler: str = "aot_eager", draws: int = 24) -> results.Record:
-    model, batch = build(name)
-    report = rmm_fx.explain(model, **batch)
+def judge(model: Any, run: Callable[..., Any], batch: dict[str, Any]) -> dict[str, Evidence]:
+    """Draw gradients from `run` until each parameter's is shown to be biased, or not to be."""
+    trained = {name: weight for name, weight in model.named_parameters() if weight.requires_grad}
 
-    compiled = torch.compile(model, backend="rmm", options={"compiler": compiler})
-    trained = [weight for weight in model.parameters() if weight.requires_grad]
-
-    def gradients(run: Callable[..., Any]) -> tuple[Tensor, ...]:
-        return torch.autograd.grad(run(**batch).loss, trained, materialize_grads=True)
+    def gradients(run: Callable[..., Any]) -> dict[str, Tensor]:
+        loss = run(**batch).loss
+        found = torch.autograd.grad(loss, list(trained.values()), materialize_grads=True)
+        return dict(zip(trained, found, strict=True))
 
     # With dropout off there is one exact gradient to compare with.
     model.eval()
-    exact, samples = gradients(model), [gradients(compiled) for _ in range(draws)]
-    size = max(float(gradient.norm()) for gradient in exact)
-    scores = [
-        bias_score(torch.stack(column), wanted, size)
-        for *column, wanted in zip(*samples, exact, strict=True)
-    ]
+    exact, sizes = gradients(model), {}
+    for name in trained:
+        # Softmax ignores the keys' bias, so its gradient is what rounding leaves of zero.
+        weight = exact.get(name.removesuffix("bias") + "weight")
+        if weight is not None and exact[name].norm() < 1e-5 * weight.norm():
+            exact[name], sizes[name] = torch.zeros_like(exact[name]), float(weight.norm())
+    pairs = ((gradients(run), exact) for _ in itertools.count())
+    return gather_evidence(pairs, _LEAST_DRAWS, sizes)
+
+
+def sweep(name: str, compiler: str = "aot_eager") -> results.Record:
+    model, batch = build(name)
+    report = rmm_fx.explain(model, **batch)
+    options = {"compiler": compiler, "ratio": _JUDGED_RATIO}
+    evidence = judge(model, torch.compile(model, backend="rmm", options=options), batch)
     return {
         "model": name,
         "layers": len(report.layers),
         "sketched": sum(layer.sketched for layer in report.layers),
         "flops_share": report.sketched_flops_share,
         "saved_share": report.saved_share,
-        "bias_score": max(scores),
+        "bias_score": max(found.score for found in evidence.values()),
+        "draws": max(found.draws for found in evidence.values()),
+        "noisy_gradients": sum(found.varies for found in evidence.values()),
+        "faults": [f"{name} is {found.fault}" for name, found in evidence.items() if found.fault],
         "reasons": sorted(
             {layer.reason.name for layer in report.layers if layer.reason and not layer.sketched}
         ),

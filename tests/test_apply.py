@@ -89,11 +89,12 @@ def test_an_exported_roberta():
         model, lambda: model(**batch)
     )
     weight = model.roberta.encoder.layer[0].intermediate.dense.weight
-    exact, *samples = (
-        torch.autograd.grad(run(**batch).loss, weight)[0] for run in [model, *[rewritten] * 30]
-    )
-    assert not torch.equal(*samples[:2])
-    assert_unbiased(samples, exact)
+
+    def gradient(run=rewritten):
+        return torch.autograd.grad(run(**batch).loss, weight)[0]
+
+    assert not torch.equal(gradient(), gradient())
+    assert_unbiased(gradient, gradient(model), draws=30)
 
 
 @both_tracers

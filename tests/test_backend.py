@@ -18,7 +18,6 @@ from tests.helpers import (
     Block,
     Stack,
     assert_sketches,
-    assert_unbiased,
     close,
     gradients,
     mlp,
@@ -89,12 +88,7 @@ def test_under_autocast_siblings_share_one_sketch(interface, dtype):
     shapes = [tuple(tensor.shape) for tensor in saved_tensors(model, lambda: run(x))]
     assert shapes.count((50, 24)) == 1
     assert (200, 24) not in shapes
-    exact, found = (
-        gradients(model, autocast(model.forward), x),
-        [gradients(model, run, x) for _ in range(60)],
-    )
-    for name in exact:
-        assert_unbiased([sample[name].to(dtype) for sample in found], exact[name].to(dtype))
+    assert_sketches(model, run, x, weights_of(model), draws=60, autocast=dtype)
 
 
 @pytest.mark.parametrize("sketch", NOISY_SKETCHES[1:])

@@ -10,8 +10,16 @@ import rmm_fx
 from benchmarks import architectures
 from rmm_fx import Policy, RMMWarning
 from rmm_fx.diagnostics.memory import peak_bytes, saved_bytes
-from tests.helpers import DEVICE, Stack, checkpointed, close, gradients, randn, rmm
-from tests.test_randomness import assert_right_under_dropout
+from tests.helpers import (
+    DEVICE,
+    Stack,
+    assert_right_under_dropout,
+    checkpointed,
+    close,
+    gradients,
+    randn,
+    rmm,
+)
 
 
 def peak_of(model, run, x):
@@ -62,7 +70,7 @@ def test_without_numbered_blocks_recomputation_is_still_local():
 def test_gradients_stay_right(sketch):
     model = Stack(2, dropout=0.3)
     assert_right_under_dropout(
-        model, rmm(model, memory_budget=0.2, sketch=sketch), model, randn(128, 16)
+        model, rmm(model, memory_budget=0.2, sketch=sketch), model, randn(384, 16)
     )
 
 

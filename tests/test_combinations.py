@@ -7,16 +7,13 @@ import pytest
 import torch
 
 from tests.helpers import (
-    DEVICE,
     Stack,
-    assert_unbiased,
+    assert_sketches,
     checkpointed,
-    gradients,
     randn,
     rmm,
     through_apply,
     through_functorch,
-    varies,
 )
 from tests.test_distributed import RULE, SKETCHED
 
@@ -49,12 +46,6 @@ def apply(model):
 def test_the_rule_holds_and_gradients_are_unbiased(way, checkpointing):
     model = Stack(3, call=checkpointed) if checkpointing else Stack(3)
     reference = copy.deepcopy(model)
-    autocast = torch.autocast(DEVICE, torch.bfloat16)
-    run = autocast(way(model))
+    run = way(model)
     for rows in (128, 90, 201):
-        x = randn(rows, 16)
-        samples = [gradients(model, run, x) for _ in range(40)]
-        for name, wanted in gradients(reference, autocast(reference), x).items():
-            column = [sample[name] for sample in samples]
-            assert varies(column) == (name in SKETCHED), name
-            assert_unbiased(column, wanted.bfloat16())
+        assert_sketches(model, run, randn(rows, 16), SKETCHED, 40, reference, torch.bfloat16)

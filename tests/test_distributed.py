@@ -19,13 +19,13 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 import rmm_fx
 from tests.helpers import (
     Stack,
+    assert_sketches,
     assert_unbiased,
     checkpointed,
     close,
     gradients,
     python,
     rmm,
-    varies,
 )
 
 RULE = {"layers.1": {"sketch": "exact"}}
@@ -42,14 +42,12 @@ def whole(tensor):
     return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor
 
 
-def assert_right(model, run, reference, x, sketched):
-    exact = gradients(reference, reference, x)
-    samples = [gradients(model, run, x) for _ in range(40)]
-    for name, wanted in exact.items():
-        column = [whole(sample[name]) for sample in samples]
-        assert equal_on_both_ranks(column[0]), name
-        assert close(column[0], wanted) == (name not in sketched), name
-        assert_unbiased(column, wanted)
+def assert_right(model, run, reference, x, sketched, draws=40, autocast=None):
+    # Both ranks judge the same whole tensors, so they stop drawing together.
+    found = gradients(model, torch.autocast("cpu", autocast)(run) if autocast else run, x)
+    for name, value in found.items():
+        assert equal_on_both_ranks(whole(value)), name
+    assert_sketches(model, run, x, sketched, draws, reference, autocast, read=whole)
 
 
 def ddp(model, x):
@@ -113,15 +111,9 @@ def combined(wrap):
 
     def scenario(model, x):
         model.call = checkpointed
-        autocast = torch.autocast("cpu", torch.bfloat16)
-        reference, run = copy.deepcopy(model), autocast(wrap(model))
+        reference, run = copy.deepcopy(model), wrap(model)
         for rows in (128, 90):
-            samples = [gradients(model, run, x[:rows]) for _ in range(24)]
-            for name, wanted in gradients(reference, autocast(reference), x[:rows]).items():
-                column = [whole(sample[name]) for sample in samples]
-                assert equal_on_both_ranks(column[0]), name
-                assert varies(column) == (name in SKETCHED), name
-                assert_unbiased(column, wanted.bfloat16())
+            assert_right(model, run, reference, x[:rows], SKETCHED, 24, torch.bfloat16)
 
     scenario.__name__ = f"combined_{wrap.__name__}"
     return scenario
@@ -160,9 +152,13 @@ def gathered_weight(model, x):
     model = Gathering()
     exact, found = (gradients(model, run, x) for run in (model, rmm(model)))
     assert close(found["input"], exact["input"])
-    samples = [gradients(model, rmm(model), x)["weight"].to_local() for _ in range(40)]
-    assert not close(*samples[:2])
-    assert_unbiased(samples, exact["weight"].to_local())
+    compiled = rmm(model)
+
+    def draw():
+        return whole(gradients(model, compiled, x)["weight"])
+
+    assert not close(draw(), draw())
+    assert_unbiased(draw, whole(exact["weight"]), draws=40)
 
 
 SCENARIOS = [

@@ -49,33 +49,33 @@ def twice_with_attention(m, x):
 
 LAYER = {"layer.weight"}
 FOUND = {
-    "linear": (lambda m, x: functional.linear(x, m.w), (96, 16), {"w"}),
-    "x @ w": (lambda m, x: x @ m.w, (3, 32, 16), {"w"}),
-    "w @ x.T": (lambda m, x: m.w @ x.T, (96, 16), {"w"}),
-    "einsum": (lambda m, x: torch.einsum("bti,oi->bto", x, m.w), (3, 32, 16), {"w"}),
+    "linear": (lambda m, x: functional.linear(x, m.w), (288, 16), {"w"}),
+    "x @ w": (lambda m, x: x @ m.w, (3, 96, 16), {"w"}),
+    "w @ x.T": (lambda m, x: m.w @ x.T, (288, 16), {"w"}),
+    "einsum": (lambda m, x: torch.einsum("bti,oi->bto", x, m.w), (3, 96, 16), {"w"}),
     "4-d": (lambda m, x: m.layer(x), (2, 3, 16, 16), LAYER),
-    "not contiguous": (lambda m, x: m.layer(x.transpose(0, 1)), (3, 32, 16), LAYER),
-    "called twice": (lambda m, x: m.layer(m.layer(x).sin()), (96, 16), LAYER),
-    "tied": (lambda m, x: m.layer(x).sin() @ m.layer.weight, (96, 16), LAYER),
-    "pruned": (lambda m, x: x @ (m.w * m.mask), (96, 16), {"w"}),
-    "sliced": (lambda m, x: x @ m.w[:, :5], (96, 16), {"w"}),
-    "product of weights": (lambda m, x: x @ (m.w @ m.layer.weight), (96, 16), {"w", *LAYER}),
+    "not contiguous": (lambda m, x: m.layer(x.transpose(0, 1)), (3, 96, 16), LAYER),
+    "called twice": (lambda m, x: m.layer(m.layer(x).sin()), (288, 16), LAYER),
+    "tied": (lambda m, x: m.layer(x).sin() @ m.layer.weight, (288, 16), LAYER),
+    "pruned": (lambda m, x: x @ (m.w * m.mask), (288, 16), {"w"}),
+    "sliced": (lambda m, x: x @ m.w[:, :5], (288, 16), {"w"}),
+    "product of weights": (lambda m, x: x @ (m.w @ m.layer.weight), (288, 16), {"w", *LAYER}),
     "batched experts": (lambda m, x: torch.bmm(x, m.experts), (3, 48, 16), {"experts"}),
-    "custom function": (lambda m, x: Matmul.apply(x, m.w, False), (96, 16), {"w"}),
+    "custom function": (lambda m, x: Matmul.apply(x, m.w, False), (288, 16), {"w"}),
     "broadcast input": (
         lambda m, x: m.layer(x.sin() * x[:1].cos() * x[..., :1]),
-        (3, 32, 16),
+        (3, 96, 16),
         LAYER,
     ),
     # In the rest, a near miss sits beside a real layer.
-    "x @ x.T": (lambda m, x: m.layer(x).sum() + (x @ x.T).sin(), (96, 16), LAYER),
-    "x.T @ x": (lambda m, x: m.layer(x) @ (x.T @ x).sin(), (96, 16), LAYER),
-    "two activations": (lambda m, x: m.layer(x).T @ x.sin(), (96, 16), LAYER),
-    "attention": (lambda m, x: (m.layer(x) @ x.mT).softmax(-1) @ x, (3, 32, 16), LAYER),
-    "attention on a shared input": (twice_with_attention, (96, 16), LAYER),
-    "computed weight": (lambda m, x: m.layer(x) @ (m.w * x.mean()), (96, 16), LAYER),
-    "clipped gradient": (lambda m, x: Matmul.apply(m.layer(x), m.w, True), (96, 16), LAYER),
-    "bias from an activation": (lambda m, x: torch.addmm(x.mean(0), x, m.w), (96, 16), {"w"}),
+    "x @ x.T": (lambda m, x: m.layer(x).square().mean() + (x @ x.T).sin(), (288, 16), LAYER),
+    "x.T @ x": (lambda m, x: m.layer(x) @ (x.T @ x).sin(), (288, 16), LAYER),
+    "two activations": (lambda m, x: m.layer(x).T @ x.sin(), (288, 16), LAYER),
+    "attention": (lambda m, x: (m.layer(x) @ x.mT).softmax(-1) @ x, (3, 96, 16), LAYER),
+    "attention on a shared input": (twice_with_attention, (288, 16), LAYER),
+    "computed weight": (lambda m, x: m.layer(x) @ (m.w * x.mean()), (288, 16), LAYER),
+    "clipped gradient": (lambda m, x: Matmul.apply(m.layer(x), m.w, True), (288, 16), LAYER),
+    "bias from an activation": (lambda m, x: torch.addmm(x.mean(0), x, m.w), (288, 16), {"w"}),
 }
 
 
@@ -84,7 +84,8 @@ FOUND = {
 def test_finds_weight_gradients_and_nothing_else(case, sketch):
     function, shape, expected = FOUND[case]
     model = Custom(function)
-    assert_sketches(model, rmm(model, sketch=sketch), randn(*shape), expected, draws=60)
+    # Keeping half of the rows shows a wrong scale in a third of the draws.
+    assert_sketches(model, rmm(model, sketch=sketch, ratio=2), randn(*shape), expected, draws=60)
 
 
 @pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -101,7 +102,7 @@ def test_finds_weight_gradients_and_nothing_else(case, sketch):
 )
 def test_other_linear_modules(make, expected):
     model = Custom(lambda m, x: m.layer(x), make())
-    assert_sketches(model, rmm(model), randn(96, 16), {f"layer.{name}" for name in expected})
+    assert_sketches(model, rmm(model), randn(960, 16), {f"layer.{name}" for name in expected})
 
 
 @pytest.mark.parametrize("cross", [False, True])
@@ -110,7 +111,10 @@ def test_multihead_attention(cross):
         lambda m, x: m.layer(x, *[x.sin() if cross else x] * 2)[0], nn.MultiheadAttention(16, 2)
     )
     assert_sketches(
-        model, rmm(model), randn(32, 3, 16), {"layer.in_proj_weight", "layer.out_proj.weight"}
+        model,
+        rmm(model, ratio=2),
+        randn(32, 12, 16),
+        {"layer.in_proj_weight", "layer.out_proj.weight"},
     )
 
 
@@ -122,8 +126,8 @@ def test_grouped_experts_even_with_no_rows(ends):
 
 
 def test_data_dependent_rows_stay_exact_with_a_reason():
-    model = Custom(lambda m, x: m.layer(x[x[:, 0] > 0]).sum() + x @ m.w)
-    x = randn(96, 16)
+    model = Custom(lambda m, x: m.layer(x[x[:, 0] > 0]).mean() + x @ m.w)
+    x = randn(288, 16)
     with torch._dynamo.config.patch(capture_dynamic_output_shape_ops=True):
         assert_sketches(model, rmm(model), x, {"w"})
         reasons = {layer.name: layer.reason for layer in rmm_fx.explain(model, x).layers}
@@ -207,7 +211,7 @@ class AlignedMatmul(torch.autograd.Function):
 @pytest.mark.parametrize("sketch", ["importance", "countsketch"])
 def test_padded_matmuls_are_found_and_the_models_own_padding_is_harmless(sketch):
     model = Custom(lambda m, x: m.layer(padded(AlignedMatmul.apply(x.sin(), m.w), 3, 0)))
-    assert_sketches(model, rmm(model, sketch=sketch), randn(93, 16), {"w"})
+    assert_sketches(model, rmm(model, sketch=sketch), randn(381, 16), {"w"})
 
 
 def test_where_launches_cost_time_auto_leaves_small_layers_exact(monkeypatch):

@@ -45,7 +45,7 @@ def test_cuda_graphs_capture_and_draw_anew_with_no_host_sync(options, triton, mo
     assert not counters["inductor"]["cudagraph_skips"]
     assert counters["inductor"]["cudagraph_recorded_non_static_inputs"]
     assert not close(samples[-1], samples[-2])
-    assert_unbiased(samples, exact)
+    assert_unbiased(step, exact)
 
 
 @pytest.mark.parametrize("sketch", ["importance", "countsketch"])

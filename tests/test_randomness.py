@@ -13,8 +13,8 @@ from tests.helpers import (
     DEVICE,
     Block,
     Stack,
+    assert_right_under_dropout,
     assert_sketches,
-    assert_unbiased,
     checkpointed,
     close,
     gradients,
@@ -71,27 +71,12 @@ def test_a_run_repeats_from_a_saved_generator_state():
     torch.testing.assert_close(gradients(model, compiled, x), first)
 
 
-def assert_right_under_dropout(model, run, reference, x):
-    """With equal seeds the masks are equal, so all but the weights' gradients must be."""
-    errors = {name: [] for name in weights_of(model)}
-    for seed in range(40):
-        exact, found = gradients(model, reference, x, seed), gradients(model, run, x, seed)
-        for name in exact:
-            if name in errors:
-                errors[name].append(found[name] - exact[name])
-            else:
-                assert close(found[name], exact[name]), name
-    for name, column in errors.items():
-        assert not close(column[0], column[1]), name
-        assert_unbiased([error + exact[name] for error in column], exact[name])
-
-
 @both_kinds
 @pytest.mark.parametrize("reentrant", [False, True])
 @pytest.mark.parametrize("inside", [False, True])
 def test_checkpoints_with_dropout(sketch, reentrant, inside):
     wrap = functools.partial(checkpoint, use_reentrant=reentrant)
-    model, x = Stack(2, wrap, dropout=0.3), randn(128, 16)
+    model, x = Stack(2, wrap, dropout=0.3), randn(384, 16)
     if inside:
         run = rmm(model, sketch=sketch)
         report = rmm_fx.explain(model, x.requires_grad_(), policy=rmm_fx.Policy(sketch))
@@ -126,7 +111,7 @@ def test_checkpoints_without_dropout_draw_anew(sketch, reentrant, preserve):
     run = functools.partial(
         checkpoint, rmm(model, sketch=sketch), use_reentrant=reentrant, preserve_rng_state=preserve
     )
-    assert_sketches(model, run, randn(128, 16), weights_of(model), draws=60)
+    assert_sketches(model, run, randn(512, 16), weights_of(model), draws=60)
 
 
 def test_inductor_draws_the_same_masks_inside_a_checkpoint():
@@ -143,7 +128,7 @@ def test_inductor_draws_the_same_masks_inside_a_checkpoint():
 def test_torchs_memory_budget(sketch, budget):
     model = Stack(2, dropout=0.3)
     with torch._functorch.config.patch(activation_memory_budget=budget):
-        assert_right_under_dropout(model, rmm(model, sketch=sketch), model, randn(128, 16))
+        assert_right_under_dropout(model, rmm(model, sketch=sketch), model, randn(384, 16))
 
 
 def test_torchs_budget_of_zero_keeps_inductors_dropout_seed():

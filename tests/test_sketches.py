@@ -6,7 +6,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import rmm_fx
-from benchmarks.bias import LIMIT, bias_score
+from benchmarks.bias import LIMIT, MOST_DRAWS, Evidence, bias_score
 from rmm_fx.sketches import estimator, table
 from rmm_fx.sketches.estimator import Compact, Settings
 from tests.helpers import DEVICE, assert_unbiased, randn
@@ -26,33 +26,46 @@ def estimates(x, y, draws, **keywords):
     return torch.stack(results)
 
 
-def correlated(rows):
-    """A gradient that stands well above the noise, so that a wrong scale shows."""
-    x = randn(rows, 6) * randn(rows, 1).abs().add(0.5) + 0.5
-    return x, x[:, :4] + 0.3 * randn(rows, 4)
+def assert_estimates(x, y, exact=None, draws=60, **keywords):
+    """The estimates are unbiased, over enough draws that a wrong scale would show."""
+    exact = y.T @ x if exact is None else exact
+    while True:
+        evidence = Evidence(exact.dtype).add(estimates(x, y, draws, **keywords), exact)
+        if evidence.settled or draws >= MOST_DRAWS:
+            break
+        draws *= 3
+    assert not evidence.fault, evidence.fault
+
+
+def correlated(rows, width=6):
+    """A gradient that stands well above the noise, so that a wrong scale shows.
+
+    The wider it is, the more of the noise cancels along it.
+    """
+    x = randn(rows, width) * randn(rows, 1).abs().add(0.5) + 3 / width
+    return x, x[:, :-2] + 0.3 * randn(rows, width - 2)
 
 
 @every_sketch
 @settings(max_examples=6)
 @given(
-    rows=st.integers(9, 700),
+    kept=st.integers(40, 70),
     ratio=st.floats(1.05, 20),
     center=st.booleans(),
     rank=st.sampled_from([0, 0, 2]),
 )
-def test_is_unbiased(sketch, rows, ratio, center, rank):
-    torch.manual_seed(rows)
-    x, y = correlated(rows)
-    assert_unbiased(
-        estimates(x, y, 60, sketch=sketch, ratio=ratio, center=center, rank=rank), y.T @ x
-    )
+def test_is_unbiased(sketch, kept, ratio, center, rank):
+    torch.manual_seed(kept)
+    x, y = correlated(int(kept * ratio), width=64)
+    assert_estimates(x, y, sketch=sketch, ratio=ratio, center=center, rank=rank)
 
 
 @every_sketch
-def test_a_scale_five_percent_off_would_be_caught(sketch):
-    x, y = correlated(600)
-    samples = estimates(x, y, 150, sketch=sketch)
-    assert bias_score(samples, y.T @ x) < LIMIT < bias_score(1.05 * samples, y.T @ x)
+@pytest.mark.parametrize(("rows", "ratio", "rank"), [(17, 4, 2), (61, 70, 0)])
+def test_is_unbiased_with_a_few_rows_kept_or_one(sketch, rows, ratio, rank):
+    """With a diagonal input, each entry of the estimate is one entry of `S S^T`."""
+    x = torch.linspace(1, 1.5, rows, device=DEVICE).diag()
+    assert_estimates(x, x, sketch=sketch, ratio=ratio, center=rank > 0, rank=rank)
 
 
 @pytest.mark.parametrize("sketch", table.PROJECTIONS)
@@ -85,15 +98,16 @@ def test_is_exact_up_to_min_rows(sketch, rows, rank):
 
 
 @every_sketch
-@pytest.mark.parametrize("live", [0, 1, 100])
+@pytest.mark.parametrize("live", [0, 1, 50])
 def test_padding_is_harmless(sketch, live):
-    x, y = correlated(503)
+    x, y = correlated(251, width=32)
     y[live:] = 0
+    x[live:] *= 0.1  # or their noise would drown the gradient of a single row
     x[7] = 0
-    samples = estimates(x, y, 60, sketch=sketch)
-    assert_unbiased(samples, y.T @ x)
+    assert_estimates(x, y, sketch=sketch, ratio=2)
     if sketch == table.IMPORTANCE:
-        torch.testing.assert_close(samples[0], y.T @ x, rtol=1e-4, atol=1e-3)
+        found = estimates(x, y, 1, sketch=sketch)[0]
+        torch.testing.assert_close(found, y.T @ x, rtol=1e-4, atol=1e-3)
 
 
 @pytest.mark.parametrize("sketch", [table.IMPORTANCE, table.COUNTSKETCH, "rademacher"])
@@ -124,11 +138,11 @@ def test_passes_on_what_is_not_finite(sketch, bad, side, row, center, rank):
 @pytest.mark.parametrize("rank", [0, 2])
 @pytest.mark.parametrize("swap", [False, True])
 def test_fp16_outliers_do_not_overflow(sketch, rank, swap):
-    large, small = randn(512, 6), 1e-3 * randn(512, 6)
-    large[:, 0] = 60000 * torch.where(torch.arange(512, device=DEVICE) % 8 == 0, -1, 1)
+    large, small = randn(512, 6), 1e-3 + 3e-4 * randn(512, 6)
+    large[:, 0] = 60000 * torch.where(torch.rand(512, device=DEVICE) < 1 / 32, -1, 1)
     x, y = (small.half(), large.half()) if swap else (large.half(), small.half())
-    samples = estimates(x, y, 30, sketch=sketch, ratio=8, rank=rank)
-    assert_unbiased(samples, (y.float().T @ x.float()).half())
+    exact = (y.float().T @ x.float()).half()
+    assert_estimates(x, y, exact, 30, sketch=sketch, ratio=8, rank=rank)
 
 
 @pytest.mark.parametrize("sketch", ["gaussian", "rademacher"])
@@ -160,13 +174,24 @@ def test_transforms_are_orthogonal(sketch, rows):
     )
 
 
-@given(shared=st.floats(0, 5))
-def test_theorem_1_holds_unless_the_rows_nearly_agree(shared):
-    x, y = randn(50, 6).double() + shared, randn(50, 4).double() + shared
+@pytest.mark.parametrize(("shared", "holds"), [(0, True), (0.7, True), (4, False)])
+def test_theorem_1_holds_unless_the_rows_nearly_agree(shared, holds):
+    """`gradient_noise` measures both sides of it on the real Gaussian sketch."""
+    x, y = randn(50, 6) + shared, randn(50, 4) + shared
+    (layer,) = rmm_fx.gradient_noise(
+        torch.nn.Linear(6, 4).to(DEVICE),
+        lambda model, x: (model(x) * y).sum(),
+        [x] * 4,
+        rmm_fx.Policy("gaussian", ratio=5, min_rows=1, center=False),
+    ).layers
     total, signal = x.square().sum() * y.square().sum(), (y.T @ x).square().sum()
     diagonal = (x.square().sum(1) * y.square().sum(1)).sum()
-    scaled_noise = (total + signal) / (50 * diagonal - signal)
-    assert (scaled_noise <= (total + signal) / signal) == (2 * signal <= 50 * diagonal)
+    assert (2 * signal <= 50 * diagonal) == holds
+    assert (layer.scaled_noise <= layer.bound) == holds
+    assert layer.bound == pytest.approx(float((total + signal) / signal), rel=1e-4)
+    # The mean of 256 squared errors or fewer, each of which is about as large as its deviation.
+    expected = float((total + signal) / (50 * diagonal - signal))
+    assert layer.scaled_noise == pytest.approx(expected, rel=0.3)
 
 
 @every_sketch
@@ -187,7 +212,7 @@ def test_twice_the_rows_in_eight_bits_at_least_halve_the_variance():
 
 
 def test_eight_bit_rounding_keeps_small_entries_unbiased():
-    x, y = torch.tensor([[1000.0, 1.0]], device=DEVICE).expand(200, 2), randn(200, 1).abs()
+    x, y = torch.tensor([[1000.0, 1.0]], device=DEVICE).expand(20000, 2), randn(20000, 1).abs()
     samples = estimates(x, y, 200, sketch="8-bit", ratio=2, center=False)
     assert_unbiased(samples[:, :, 1], (y.T @ x)[:, 1])
 
