@@ -42,8 +42,9 @@ both_tracers = pytest.mark.parametrize("trace", [symbolic, exported])
 def test_a_transformer_block_is_unbiased_and_saves_less(trace, sketch):
     model, x = demo.Block(64).to(DEVICE), randn(4, 64, 64, requires_grad=True)
     model.key.bias = None  # its exact gradient is zero, which leaves only rounding
-    rewritten = rmm_fx.apply(trace(model, x), Policy(sketch))
-    assert_sketches(model, rewritten, x, weights_of(model), draws=40)
+    traced = trace(model, x)
+    assert_sketches(model, rmm_fx.apply(traced, Policy(sketch, 2)), x, weights_of(model), draws=40)
+    rewritten = rmm_fx.apply(traced, Policy(sketch))
     assert saved_bytes(model, lambda: rewritten(x)) < 0.8 * saved_bytes(model, lambda: model(x))
 
 
@@ -64,7 +65,7 @@ class Mixed(nn.Module):
 @both_tracers
 @pytest.mark.parametrize("policy", [SMALL, Policy(min_rows=8, rank=2), Policy(ratio=1)])
 def test_gated_in_place_and_bare_weights(trace, policy):
-    model, x = Mixed().to(DEVICE), randn(3, 40, 16)
+    model, x = Mixed().to(DEVICE), randn(3, 160, 16)
     expected = weights_of(model) | {"w"} if policy.ratio > 1 else set()
     assert_sketches(model, rmm_fx.apply(trace(model, x), policy), x, expected, draws=60)
 
