@@ -34,4 +34,4 @@ def main(argv: Sequence[str] | None = None) -> None:
     try:
         run_demo(arguments.model, arguments.steps, as_policy(arguments.policy))
     except (ValueError, OSError) as error:
-        parser.exit(1, f"rmm-fx: {error}\n")
+        parser.exit(1, f"rmm-fx: {' '.join(str(error).split())}\n")

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import copy
 import inspect
+import os
+import re
 import statistics
 import time
 from dataclasses import dataclass
@@ -85,12 +87,32 @@ def _text() -> str:
     )
 
 
+def _check_location(name: str) -> None:
+    """Refuse a path that holds no model, which transformers would take for a name on the Hub."""
+    if os.path.isdir(name):
+        if not os.path.isfile(os.path.join(name, "config.json")):
+            raise ValueError(f"--model {name}: the folder has no config.json")
+    elif os.path.exists(name):
+        raise ValueError(f"--model {name}: this is a file; give the model's folder")
+    elif not re.fullmatch(r"(\w[\w.-]*/)?\w[\w.-]*", name):
+        raise ValueError(f"--model {name}: no such folder")
+
+
 def _pretrained(name: str) -> _Task:
+    _check_location(name)
     try:
         import transformers
     except ImportError:
         raise ValueError('--model needs transformers: install the "hf" extra') from None
-    config = transformers.AutoConfig.from_pretrained(name)
+    try:
+        config = transformers.AutoConfig.from_pretrained(name)
+    except OSError as error:
+        if os.path.isdir(name):
+            raise
+        cause = str(error).partition("\n")[0]
+        raise ValueError(
+            f"--model {name}: no such folder, and the Hugging Face Hub gave no model ({cause})"
+        ) from None
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     masked = (
         tokenizer.mask_token_id is not None

@@ -1,27 +1,29 @@
-"""Which sketch each layer gets: the `Policy`, its checks and its files."""
+"""Which sketch each layer gets: the `Policy` and its checks."""
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import difflib
-import fnmatch
-import json
+import functools
 import math
 import numbers
 import os
-import tomllib
+import reprlib
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
-import tomli_w
-
+from rmm_fx import policy_files
+from rmm_fx.globs import GlobIndex
+from rmm_fx.globs import matches as matches
 from rmm_fx.settings import Settings
 from rmm_fx.sketches.table import sketch_names
 
 LAYER_KEYS = tuple(field.name for field in dataclasses.fields(Settings))
 POLICY_KEYS = (*LAYER_KEYS, "layers", "memory_budget")
-LARGEST_FILE = 2**22
+LONGEST_PATTERN = 1000
+_LONGEST_MESSAGE = 400
 
 
 class FrozenMap(Mapping[str, Any]):
@@ -46,6 +48,25 @@ class FrozenMap(Mapping[str, Any]):
         return repr(self._items)
 
 
+class _Rules(FrozenMap):
+    """Rules that have been checked. Policies share them, and so their index and their hash."""
+
+    @functools.cached_property
+    def index(self) -> GlobIndex:
+        return GlobIndex(self)
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return super().__hash__()
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # Without what is cached: a string's hash is not the same in another process.
+        return _Rules, (self._items,)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Policy:
     """The settings of every layer, and rules that override them by layer name.
@@ -66,14 +87,22 @@ class Policy:
             object.__setattr__(self, key, _CHECKS[key](key, getattr(self, key)))
 
     def _identity(self) -> tuple[Any, ...]:
-        # The order of the rules counts, which it would not between mappings.
-        return (*(getattr(self, key) for key in POLICY_KEYS), tuple(self.layers))
+        return tuple(getattr(self, key) for key in POLICY_KEYS)
 
     def __eq__(self, other: object) -> bool:
-        return isinstance(other, Policy) and self._identity() == other._identity()
+        return (
+            isinstance(other, Policy)
+            and self._identity() == other._identity()
+            # The order of the rules counts, which it would not between mappings.
+            and (self.layers is other.layers or list(self.layers) == list(other.layers))
+        )
 
     def __hash__(self) -> int:
         return hash(self._identity())
+
+    def matching(self, names: Iterable[str]) -> list[str]:
+        """The patterns of the rules that match any of a layer's names, first rule first."""
+        return _rules("layers", self.layers).index.matching(names)
 
     def settings(self, rule: str | None = None) -> Settings:
         """The settings of a layer that `rule` matched, or that none did."""
@@ -99,20 +128,22 @@ class Policy:
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Policy:
         """Read a `.toml` or `.json` file."""
-        parse, _ = _format_of(path)
-        try:
-            if os.path.getsize(path) > LARGEST_FILE:
-                raise ValueError(f"a policy file is at most {LARGEST_FILE // 2**20} MiB")
-            return cls.from_dict(parse(Path(path).read_text(encoding="utf-8-sig")))
-        except UnicodeDecodeError as error:
-            raise ValueError(f"{path}: not UTF-8 text; save it as UTF-8 ({error})") from error
-        except ValueError as error:
-            raise ValueError(f"{path}: {error}") from error
+        with _naming(path):
+            return cls.from_dict(policy_files.read(path))
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write a `.toml` or `.json` file that `load` reads back as an equal policy."""
-        _, render = _format_of(path)
-        Path(path).write_bytes(render(self.to_dict()).encode())
+        with _naming(path):
+            policy_files.write(path, self.to_dict())
+
+
+@contextlib.contextmanager
+def _naming(path: str | os.PathLike[str]) -> Iterator[None]:
+    try:
+        yield
+    except ValueError as error:
+        # A parser's message may hold a whole key, and so would a traceback that showed it.
+        raise ValueError(f"{path}: {_shortened(str(error), _LONGEST_MESSAGE)}") from None
 
 
 PolicyLike = Policy | str | os.PathLike[str] | None
@@ -123,18 +154,10 @@ def as_policy(policy: PolicyLike) -> Policy:
     if isinstance(policy, str | os.PathLike):
         return Policy.load(policy)
     if policy is not None and not isinstance(policy, Policy):
-        raise ValueError(f"policy must be a Policy or the path of a policy file, not {policy!r}")
+        raise ValueError(
+            f"policy must be a Policy or the path of a policy file, not {_shown(policy)}"
+        )
     return policy or Policy()
-
-
-def matches(pattern: str, names: Iterable[str]) -> bool:
-    """Whether a glob names a layer or a module that holds it. A leading `*.` may match nothing."""
-    return any(
-        fnmatch.fnmatchcase(spelling, glob)
-        for name in names
-        for spelling in (name, f".{name}")
-        for glob in (pattern, f"{pattern}.*")
-    )
 
 
 def check_keys(given: Iterable[Any], valid: Iterable[str], also: Iterable[str] = ()) -> None:
@@ -144,7 +167,7 @@ def check_keys(given: Iterable[Any], valid: Iterable[str], also: Iterable[str] =
     for key in given:
         if key not in known:
             raise ValueError(
-                f"unknown key {key!r}{_suggest(key, known)} Valid keys: {', '.join(valid)}"
+                f"unknown key {_shown(key)}{_suggest(key, known)} Valid keys: {', '.join(valid)}"
             )
 
 
@@ -152,20 +175,39 @@ def check_choice(key: str, value: Any, choices: list[str]) -> str:
     name = value.strip().lower() if isinstance(value, str) else None
     if name is None or name not in choices:
         raise ValueError(
-            f"unknown {key} {value!r}{_suggest(value, choices)} Valid values: {', '.join(choices)}"
+            f"unknown {key} {_shown(value)}{_suggest(value, choices)} "
+            f"Valid values: {', '.join(choices)}"
         )
     return name
 
 
+def _shortened(text: str, most: int) -> str:
+    return text if len(text) <= most else f"{text[: most // 2]}...{text[-most // 2 :]}"
+
+
+def _shown(value: Any) -> str:
+    """A value for a message, however long or deep it is."""
+    if isinstance(value, str):
+        return repr(_shortened(value, 100))
+    try:
+        return _shortened(reprlib.repr(value), 100)
+    except ValueError:  # Python refuses to print an integer of thousands of digits.
+        return "a value too long to show"
+
+
 def _suggest(word: Any, choices: list[str]) -> str:
-    nearest = difflib.get_close_matches(str(word).lower(), choices, n=1)
+    if not isinstance(word, str):
+        return "."
+    nearest = difflib.get_close_matches(word[:100].lower(), choices, n=1)
     return f"; did you mean {nearest[0]!r}?" if nearest else "."
 
 
 def _number(key: str, value: Any, wanted: str, valid: Callable[[float], bool]) -> float:
     real = isinstance(value, numbers.Real) and not isinstance(value, bool)
     if not (real and abs(value) < math.inf and valid(value)):
-        raise ValueError(f"{key} must be {wanted}, not {value!r}")
+        raise ValueError(f"{key} must be {wanted}, not {_shown(value)}")
+    if int(value) > sys.float_info.max:
+        raise ValueError(f"{key} must fit in a float (at most 1.7e308), not {_shown(value)}")
     return int(value) if value == int(value) else float(value)
 
 
@@ -176,7 +218,7 @@ def _whole_number(least: int) -> Callable[[str, Any], float]:
 
 def _flag(key: str, value: Any) -> bool:
     if not isinstance(value, bool):
-        raise ValueError(f"{key} must be true or false, not {value!r}")
+        raise ValueError(f"{key} must be true or false, not {_shown(value)}")
     return value
 
 
@@ -188,29 +230,33 @@ def _budget(key: str, value: Any) -> float | None:
     )
 
 
-def _rules(key: str, value: Any) -> FrozenMap:
+def _rules(key: str, value: Any) -> _Rules:
+    if isinstance(value, _Rules):
+        return value
     if value is not None and not isinstance(value, Mapping):
         raise ValueError(
             f'{key} must map name patterns to settings, as in {{"*.q_proj": {{"ratio": 2}}}}, '
-            f"not {value!r}"
+            f"not {_shown(value)}"
         )
-    return FrozenMap((pattern, _rule(pattern, rule)) for pattern, rule in (value or {}).items())
+    return _Rules((pattern, _rule(pattern, rule)) for pattern, rule in (value or {}).items())
 
 
 def _rule(pattern: Any, rule: Any) -> FrozenMap:
     try:
         if not isinstance(pattern, str) or not pattern:
             raise ValueError("a pattern must be a non-empty string")
+        if len(pattern) > LONGEST_PATTERN:
+            raise ValueError(f"a pattern has at most {LONGEST_PATTERN} characters")
         if not isinstance(rule, Mapping):
-            raise ValueError(f'a rule must be a table such as {{"sketch": "exact"}}, not {rule!r}')
-        if any(isinstance(value, Mapping) for value in rule.values()):
             raise ValueError(
-                'a rule holds no tables; quote a pattern that has dots, as in [layers."a.b"]'
+                f'a rule must be a table such as {{"sketch": "exact"}}, not {_shown(rule)}'
             )
+        if any(isinstance(value, Mapping) for value in rule.values()):
+            raise ValueError(f"a rule holds no tables; {policy_files.QUOTE_PATTERNS}")
         check_keys(rule, LAYER_KEYS)
         return FrozenMap((key, _CHECKS[key](key, rule[key])) for key in LAYER_KEYS if key in rule)
     except ValueError as error:
-        raise ValueError(f"in the layers rule {pattern!r}: {error}") from None
+        raise ValueError(f"in the layers rule {_shown(pattern)}: {error}") from None
 
 
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
@@ -222,24 +268,3 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "layers": _rules,
     "memory_budget": _budget,
 }
-
-
-def _without_repeats(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
-    data: dict[str, Any] = {}
-    for key, value in pairs:
-        if key in data:
-            raise ValueError(f"the key {key!r} appears twice")
-        data[key] = value
-    return data
-
-
-def _format_of(path: str | os.PathLike[str]) -> tuple[Callable[[str], Any], Callable[[Any], str]]:
-    match Path(path).suffix.lower():
-        case ".toml":
-            return tomllib.loads, tomli_w.dumps
-        case ".json":
-            return (
-                lambda text: json.loads(text, object_pairs_hook=_without_repeats),
-                lambda data: json.dumps(data, indent=2, ensure_ascii=False) + "\n",
-            )
-    raise ValueError(f"{path}: a policy file's name ends in .toml or .json")

@@ -136,3 +136,42 @@ def test_the_command_names_what_is_wrong(arguments, cxx, message, monkeypatch, c
     with pytest.raises(SystemExit):
         cli.main(["demo", *arguments])
     assert message in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("model", "message"),
+    [
+        ("./absent", "no such folder"),
+        ("runs/first/absent", "no such folder"),
+        ("runs/absent", "no such folder, and the Hugging Face Hub gave no model"),
+        ("runs", "has no config.json"),
+        ("runs/weights.bin", "give the model's folder"),
+    ],
+)
+def test_a_wrong_model_folder_takes_one_line(model, message, tmp_path, monkeypatch, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+    (tmp_path / "runs").mkdir()
+    (tmp_path / "runs" / "weights.bin").touch()
+    with pytest.raises(SystemExit, match="1"):
+        cli.main(["demo", "--model", model])
+    (line,) = capsys.readouterr().err.splitlines()
+    assert line.startswith(f"rmm-fx: --model {model}: ")
+    assert message in line
+
+
+@pytest.mark.parametrize("module", ["torch", "torch._dynamo"])
+def test_ctrl_c_takes_one_line(module):
+    """It comes as `module` is imported: before the command starts, or once the demo runs."""
+    script = f"""
+import signal, sys, rmm_fx_command
+signal.signal(signal.SIGINT, signal.default_int_handler)
+def interrupt(event, arguments):
+    if event == "import" and arguments[0].startswith("{module}"):
+        signal.raise_signal(signal.SIGINT)
+sys.addaudithook(interrupt)
+rmm_fx_command.main()
+"""
+    command = [sys.executable, "-c", script, "demo"]
+    done = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (130, "rmm-fx: interrupted\n")

@@ -1,12 +1,13 @@
 import copy
 import dataclasses
+import fnmatch
 import pickle
 
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from rmm_fx import Policy
+from rmm_fx import Policy, globs, policy_files
 from rmm_fx.options import parse_options
 from rmm_fx.policy import matches
 from rmm_fx.sketches.table import sketch_names
@@ -147,7 +148,7 @@ def test_files_as_people_save_them(tmp_path, name, content):
         ("a.toml", b'[layers."a"]\nsketch = "none"', "rule 'a'.*Valid values"),
         ("a.json", b'{"ratio": 2, "ratio": 3}', "twice"),
         ("a.json", b"[]", "table of keys"),
-        ("a.json", b" " * (2**22 + 1), "at most 4 MiB"),
+        ("a.json", b" " * (2**24 + 1), "at most 16 MiB"),
         ("a.yaml", b"ratio: 2", r"\.toml or \.json"),
     ],
     ids=range(9),
@@ -156,3 +157,100 @@ def test_a_wrong_file_is_named_with_the_cause(tmp_path, name, content, message):
     (tmp_path / name).write_bytes(content)
     with pytest.raises(ValueError, match=f"{name}: .*{message}"):
         Policy.load(tmp_path / name)
+
+
+LONG = "k" * 2**22
+EXTREME_FILES = {
+    "deep.json": ("[" * 10**5, "nested too deeply"),
+    "deep.toml": ("ratio = " + "[" * 10**5, "nested too deeply"),
+    "tables.toml": ("ratio = " + "{a = " * 10**5, "nested too deeply"),
+    "nested.json": ('{"ratio": ' + "[" * 300 + "]" * 300 + "}", "ratio must be a number"),
+    "dotted.toml": ("rank = 1\n" + "a." * 40_000 + "a = 1", "line 2 has more than three parts"),
+    "header.toml": ("[" + "'a' . \"b\"." * 10_000 + "a]", "more than three parts"),
+    "quotes.toml": ('a = "' + '\\"' * 10**5, "Unterminated"),
+    "glob.toml": (f'[layers."{"[" * 20_000}"]', "at most 1000 characters"),
+    "key.json": (f'{{"{LONG}": 1}}', "unknown key.*Valid keys"),
+    "twice.json": (f'{{"{LONG}": 1, "{LONG}": 1}}', "appears twice"),
+    "twice.toml": (f"[{LONG[:9999]}]\n" * 2, "twice.*line 2"),
+    "value.json": (f'{{"sketch": "{LONG}"}}', "unknown sketch.*Valid values"),
+    "huge.toml": (f"ratio = {10**400}", "ratio must fit in a float"),
+    "hex.toml": ("min_rows = 0x" + "f" * 10**4, "min_rows must fit in a float"),
+    "digits.json": ('{"rank": ' + "9" * 10**4 + "}", "digits"),
+}
+
+
+@pytest.mark.parametrize("name", EXTREME_FILES)
+def test_an_extreme_file_is_refused_in_a_line(tmp_path, name):
+    content, message = EXTREME_FILES[name]
+    (tmp_path / name).write_text(content)
+    with pytest.raises(ValueError, match=f"{name}: .*{message}") as caught:
+        Policy.load(tmp_path / name)
+    assert len(str(caught.value)) < len(str(tmp_path)) + 500
+    assert caught.value.__cause__ is None
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"ratio": 10**400}, {"rank": 10**5000}, {LONG: 1}, {"policy": [LONG]}, {"layers": {LONG: {}}}],
+    ids=range(5),
+)
+def test_an_extreme_option_is_refused_in_a_line(options):
+    with pytest.raises(ValueError, match=r"^.{20,400}$"):
+        parse_options(options=options)
+
+
+def test_dots_in_strings_comments_and_numbers_are_not_taken_for_a_long_key(tmp_path):
+    (tmp_path / "a.toml").write_text(
+        "# see a.b.c.d.e, and don't mind this quote\n"
+        "sketch = '''\ndct'''\n"
+        "layers.'a.b.c.d'.ratio = 1.5\n"
+        'layers."\\".a.b.c#" = {ratio = 2.5, min_rows = 1e30}  # f.g.h.i\n'
+    )
+    rules = {"a.b.c.d": {"ratio": 1.5}, '".a.b.c#': {"ratio": 2.5, "min_rows": 1e30}}
+    assert Policy.load(tmp_path / "a.toml") == Policy("dct", layers=rules)
+
+
+def test_a_file_that_could_not_be_loaded_is_not_saved(tmp_path, monkeypatch):
+    monkeypatch.setattr(policy_files, "LARGEST_FILE", 10)
+    with pytest.raises(ValueError, match=r"a\.toml: a policy file is at most"):
+        Policy().save(tmp_path / "a.toml")
+    assert not (tmp_path / "a.toml").exists()
+
+
+@settings(max_examples=300)
+@given(
+    patterns=st.lists(st.text("ab..**?[]!-", min_size=1, max_size=7), unique=True, max_size=8),
+    names=st.lists(st.text("aab..[]!", max_size=6), max_size=3),
+)
+def test_the_index_finds_what_fnmatch_would_in_order(patterns, names):
+    expected = [
+        pattern
+        for pattern in patterns
+        if any(
+            fnmatch.fnmatchcase(spelling, glob)
+            for name in names
+            for spelling in (name, f".{name}")
+            for glob in (pattern, f"{pattern}.*")
+        )
+    ]
+    assert Policy(layers={pattern: {} for pattern in patterns}).matching(names) == expected
+    assert [pattern for pattern in patterns if matches(pattern, names)] == expected
+
+
+@pytest.mark.parametrize("form", ["model.layers.{}.experts.{}", "*.layers.{}.*.{}.up"])
+def test_a_rule_for_each_of_17000_layers_opens_and_few_are_tried(tmp_path, monkeypatch, form):
+    rules = {form.format(*divmod(n, 130)): {"ratio": 2} for n in range(17_000)}
+    Policy(layers=rules).save(tmp_path / "a.json")
+    policy, tried = Policy.load(tmp_path / "a.json"), []
+    match = globs._Glob.matches
+    monkeypatch.setattr(globs._Glob, "matches", lambda *args: tried.append(1) or match(*args))
+    assert policy.layers == rules
+    assert policy.matching(["model.layers.7.experts.99.up"]) == [form.format(7, 99)]
+    assert len(tried) <= (300 if "*" in form else 1)
+
+
+def test_using_a_policy_does_not_change_its_pickle():
+    policy = Policy(layers={"*.a": {"ratio": 2}})
+    before = pickle.dumps(policy)
+    assert {policy: policy.matching(["b.a"])} == {pickle.loads(before): ["*.a"]}
+    assert pickle.dumps(policy) == before
