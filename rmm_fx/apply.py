@@ -2,15 +2,22 @@
 
 from __future__ import annotations
 
+from collections import defaultdict
+
 import torch
 from torch import fx, nn
 
 from rmm_fx import notices
 from rmm_fx.names import Names
+from rmm_fx.passes.traced.calls import is_hooked
 from rmm_fx.passes.traced.eager import SketchedLinears
-from rmm_fx.passes.traced.rewrite import rewrite_traced
-from rmm_fx.policy import PolicyLike, as_policy
-from rmm_fx.report import Reason
+from rmm_fx.passes.traced.plan import plan
+from rmm_fx.passes.traced.rewrite import copy_structure, rewrite
+from rmm_fx.policy import Policy, PolicyLike, as_policy
+from rmm_fx.report import Reason, Report
+
+_HOOKED = "they have hooks, or a forward of their own"
+_HIDDEN = "they have a computed weight, or sit inside a module that the tracer did not enter"
 
 
 def apply(
@@ -46,16 +53,27 @@ def apply(
             "original"
         )
 
-    names = Names(graph_module.modules())
-    result, report = rewrite_traced(graph_module, resolved, names)
-    skipped = [layer.name for layer in report.layers if layer.reason is Reason.NOT_FOUND]
-    notices.check_rules(resolved, graph_module, names, skipped)
-    linear = {name for name, inner in graph_module.named_modules() if isinstance(inner, nn.Linear)}
-    if not notices.is_active(report) and not notices.asks_for_nothing(resolved):
-        notices.warn(notices.nothing_sketched(report))
-    elif skipped := [name for name in skipped if name in linear]:
-        notices.warn(
-            f"some layers stay exact: {notices.some(skipped)}. They have hooks or a computed "
-            "weight, or sit inside a module that the tracer did not enter"
-        )
+    result = copy_structure(graph_module)
+    names = Names(result.modules())
+    planned = plan(result, resolved, names)
+    _tell_what_stays_exact(result, resolved, names, planned.report)
+    rewrite(result, planned, resolved)
     return result
+
+
+def _tell_what_stays_exact(module: nn.Module, policy: Policy, names: Names, report: Report) -> None:
+    missed = [layer.name for layer in report.layers if layer.reason is Reason.NOT_FOUND]
+    notices.check_rules(policy, module, names, missed)
+    if notices.asks_for_nothing(policy):
+        return
+    linear = {name: inner for name, inner in module.named_modules() if isinstance(inner, nn.Linear)}
+    causes = defaultdict(list)
+    for layer in report.layers:
+        if layer.reason is Reason.COMPLEX:
+            causes[str(layer.reason)].append(layer.name)
+        elif layer.reason is Reason.NOT_FOUND and layer.name in linear:
+            causes[_HOOKED if is_hooked(linear[layer.name]) else _HIDDEN].append(layer.name)
+    for cause, layers in causes.items():
+        notices.warn(f"some layers stay exact: {notices.some(layers)} ({cause})")
+    if not causes and not notices.is_active(report):
+        notices.warn(notices.nothing_sketched(report))

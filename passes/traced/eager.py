@@ -2,22 +2,29 @@
 
 from __future__ import annotations
 
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from rmm_fx import _torch
 from rmm_fx.passes.choose import Exact, Gradient
+from rmm_fx.passes.traced.calls import is_hooked
 from rmm_fx.passes.traced.producers import Rebuild
 from rmm_fx.policy import Policy
+from rmm_fx.report import Reason, RMMWarning
+from rmm_fx.sketches.basis import Summary
+from rmm_fx.sketches.estimator import Estimator, TakeRows
 from rmm_fx.sketches.randomness import pinned_seed, seed_from_bytes, seed_to_bytes
 
 
 class SketchedLinears(nn.Module):
-    """Called with the input, the sources of `rebuild`, then each layer's weight and bias.
+    """Stands in for the calls of a `plan.Group`, and gives their outputs in order.
 
-    It holds no tensors, so it adds nothing to a state dict.
+    It holds no tensors and no modules, so it adds nothing to a state dict.
     """
 
     def __init__(
@@ -26,127 +33,187 @@ class SketchedLinears(nn.Module):
         gradient: Gradient,
         stream: int,
         transposed: tuple[bool, ...],
+        branches: tuple[tuple[int, ...], ...],
         held: bool,
         rebuild: Rebuild | None,
     ) -> None:
         super().__init__()
-        self.gradient, self.stream, self.transposed = gradient, stream, transposed
-        self.policy, self.held, self.rebuild = policy, held, rebuild
+        self.policy, self.gradient, self.stream = policy, gradient, stream
+        self.transposed, self.branches = transposed, branches
+        self.held, self.rebuild = held, rebuild
 
     def extra_repr(self) -> str:
         return repr(self.gradient)
 
-    def forward(self, x: Tensor, sources: tuple[Any, ...], *tensors: Any) -> tuple[Tensor, ...]:
-        weights = [
-            w.T if flip else w for w, flip in zip(tensors[::2], self.transposed, strict=True)
-        ]
-        biases = list(tensors[1::2])
-        training = torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
-        min_rows = 0 if isinstance(self.gradient, Exact) else self.gradient.rows.min_rows
-        if not training or x.numel() <= min_rows * x.shape[-1]:
-            return tuple(functional.linear(x, *pair) for pair in zip(weights, biases, strict=True))
+    def forward(
+        self,
+        x: Tensor,
+        parameters: tuple[tuple[Tensor, Tensor | None], ...],
+        layers: tuple[nn.Module | None, ...],
+        sources: tuple[Any, ...],
+        between: tuple[nn.Module, ...],
+    ) -> tuple[Tensor, ...]:
+        """`parameters` and `layers` have each call's weight and bias, and its module if any.
 
-        rebuild = self.rebuild if self.rebuild and self.rebuild.fits(sources, x) else None
-        sources = tuple(None if s is None else s.detach() for s in sources) if rebuild else ()
-        rows = x.reshape(-1, x.shape[-1])
-        operands = [rows, *weights, *biases]
-        if torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64:
-            dtype = torch.get_autocast_dtype(x.device.type)
-            operands = [None if tensor is None else tensor.to(dtype) for tensor in operands]
-        # Autograd holds the input itself, not a copy that a reshape or a cast had to make.
-        held = self.held and x.requires_grad and x.is_contiguous() and operands[0].dtype == x.dtype
+        `sources` are what `rebuild` reads, and `between` the modules whose hooks could undo it.
+        """
+        weights = [
+            w.T if flip else w for (w, _), flip in zip(parameters, self.transposed, strict=True)
+        ]
+        biases = [bias for _, bias in parameters]
+        training = torch.is_grad_enabled() and any(weight.requires_grad for weight in weights)
+        hooked = _any_hooked(layers)
+        obstacle = _obstacle(x, weights, hooked) if training else None
+        exact = isinstance(self.gradient, Exact)
+        if obstacle and not exact and not torch.compiler.is_compiling():
+            warnings.warn(f"rmm-fx: some layers stay exact: {obstacle}", RMMWarning, stacklevel=1)
+        min_rows = 0 if isinstance(self.gradient, Exact) else self.gradient.rows.min_rows
+        if obstacle or not training or x.numel() <= min_rows * x.shape[-1]:
+            return tuple(
+                layer(x) if hooked and layer is not None else functional.linear(x, weight, bias)
+                for layer, weight, bias in zip(layers, weights, biases, strict=True)
+            )
+        rebuilds = self.rebuild and self.rebuild.fits(sources, x) and not _any_hooked(between)
+        return self._sketched(x, weights, biases, sources if rebuilds else ())
+
+    def _sketched(
+        self, x: Tensor, weights: list[Tensor], biases: list[Any], sources: tuple[Any, ...]
+    ) -> tuple[Tensor, ...]:
+        """With no `sources`, the input is not rebuilt."""
+        rows, device = x.reshape(-1, x.shape[-1]), x.device.type
         seed = pinned_seed([rows.detach()], True)
-        outputs = _Linears.apply(
-            self.gradient, self.stream, held, rebuild, seed, *operands, *sources, len(weights)
-        )
-        return tuple(output.view(*x.shape[:-1], output.shape[-1]) for output in outputs)
+        if torch.is_autocast_enabled(device) and x.dtype != torch.float64:
+            dtype = torch.get_autocast_dtype(device)
+            rows, weights = rows.to(dtype), [weight.to(dtype) for weight in weights]
+            biases = [None if bias is None else bias.to(dtype) for bias in biases]
+        # Autograd holds the input itself, not a copy that a reshape or a cast had to make.
+        held = self.held and x.requires_grad and x.is_contiguous() and rows.dtype == x.dtype
+        rebuild = self.rebuild if sources else None
+        gradient, summary = self.gradient, {}
+        outputs = {}
+        with torch.autocast(device, enabled=False):
+            # A summary in forward pays only if it lets the input go.
+            if not (isinstance(gradient, Exact) or held or (gradient.reads_rows and not sources)):
+                summary = gradient.summarise(rows.detach(), seed, self.stream)
+            recipe = gradient, self.stream, rebuild, tuple(summary)
+            saved: list[Tensor | None] = [seed_to_bytes(seed), *summary.values()]
+            saved += [None if source is None else source.detach() for source in sources]
+            # A node of autograd's for each branch, so that backward through one leaves the others.
+            for branch in self.branches:
+                own = [weights[index] for index in branch], [biases[index] for index in branch]
+                if any(weight.requires_grad for weight in own[0]):
+                    results = _Linears.apply(recipe, len(branch), rows, *own[0], *own[1], *saved)
+                else:
+                    results = [functional.linear(rows, *pair) for pair in zip(*own, strict=True)]
+                for index, result in zip(branch, results, strict=True):
+                    outputs[index] = result.view(*x.shape[:-1], result.shape[-1])
+        return tuple(outputs[index] for index in range(len(weights)))
+
+
+def _any_hooked(modules: Sequence[nn.Module | None]) -> bool:
+    """Asked at each call, since a hook may be added at any time."""
+    return any(
+        module is not None and (is_hooked(module) or _torch.has_global_hooks())
+        for module in modules
+    )
+
+
+def _obstacle(x: Tensor, weights: list[Tensor], hooked: bool) -> str | None:
+    """Why this call cannot be sketched, where the graph could not tell."""
+    if hooked:
+        return "they have hooks, or there is a hook on every module"
+    if x.is_nested or any(tensor.layout != torch.strided for tensor in (x, *weights)):
+        return "their input is jagged or sparse, or their weight is; use dense tensors"
+    if x.dtype.is_complex:
+        return Reason.COMPLEX.value
+    if _torch.in_function_transform():
+        return "they run under torch.func or forward-mode differentiation; use backward()"
+    return None
 
 
 class _Linears(torch.autograd.Function):
-    @staticmethod
-    def forward(
-        ctx: Any,
-        gradient: Gradient,
-        stream: int,
-        held: bool,
-        rebuild: Rebuild | None,
-        seed: Tensor,
-        x: Tensor,
-        *rest: Any,
-    ) -> tuple[Tensor, ...]:
-        count = rest[-1]
-        weights, biases, sources = rest[:count], rest[count : 2 * count], rest[2 * count : -1]
-        # A summary in forward pays only if it lets the input go.
-        early = (
-            not isinstance(gradient, Exact)
-            and not held
-            and (rebuild is not None or not gradient.reads_rows)
-        )
-        with torch.autocast(x.device.type, enabled=False):
-            kept = (
-                gradient.summarise(x, seed, stream)
-                if early and not isinstance(gradient, Exact)
-                else {}
-            )
-            outputs = tuple(
-                functional.linear(x, *pair) for pair in zip(weights, biases, strict=True)
-            )
-        needed = sources if rebuild else () if early else (x,)
-        ctx.save_for_backward(seed_to_bytes(seed), *weights, *kept.values(), *needed)
-        ctx.plan = gradient, stream, rebuild, count, list(kept), len(sources)
-        return outputs
+    """Takes a recipe, a count, the input, that many weights and biases, then what is to be saved.
+
+    That is the seed, the summary, and the sources of a rebuild.
+    """
 
     @staticmethod
-    def backward(ctx: Any, *output_grads: Tensor) -> tuple[Tensor | None, ...]:
-        gradient, stream, rebuild, count, keys, source_count = ctx.plan
-        seed, *saved = ctx.saved_tensors
-        seed = seed_from_bytes(seed)
-        weights, needed = saved[:count], tuple(saved[count + len(keys) :])
-        kept = dict(zip(keys, saved[count:], strict=False))
-        wants_input, *wanted = ctx.needs_input_grad[5:]
-        dtype = output_grads[0].dtype
+    def forward(ctx: Any, recipe: Any, count: int, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
+        _, _, rebuild, summary_keys = recipe
+        weights, biases, saved = rest[:count], rest[count : 2 * count], rest[2 * count :]
+        ctx.save_for_backward(*weights, *saved, *(() if rebuild or summary_keys else (x,)))
+        ctx.recipe, ctx.input_count = recipe, len(rest)
+        if not torch.compiler.is_compiling():
+            # A layer whose output is not differentiated gets no gradient, rather than zeros.
+            ctx.set_materialize_grads(False)
+        return tuple(functional.linear(x, *pair) for pair in zip(weights, biases, strict=True))
+
+    @staticmethod
+    def backward(ctx: Any, *output_grads: Tensor | None) -> tuple[Tensor | None, ...]:
+        gradient, stream, rebuild, summary_keys = ctx.recipe
+        count, tensors = len(output_grads), ctx.saved_tensors
+        weights, seed, rest = tensors[:count], seed_from_bytes(tensors[count]), tensors[count + 1 :]
+        summary = dict(zip(summary_keys, rest, strict=False))
+        # The sources of a rebuild, or else the input, or nothing.
+        stored = tuple(rest[len(summary) :])
+        wants_input, *wanted = ctx.needs_input_grad[2:]
+        ys = {index: y for index, y in enumerate(output_grads) if y is not None}
+        trained = {index: y for index, y in ys.items() if wanted[index]}
 
         def take_rows(drawn: Tensor | slice) -> Tensor:
-            return (rebuild.rows(needed, drawn) if rebuild else needed[0][drawn]).to(dtype)
+            rows = rebuild.rows(stored, drawn) if rebuild else stored[0][drawn]
+            return rows.to(next(iter(ys.values())).dtype)
 
-        weight_grads: list[Tensor | None] = [None] * count
+        weight_grads: dict[int, Tensor] = {}
         sums: dict[int, Tensor] = {}
-        trained = [index for index in range(count) if wanted[index]]
-        with torch.autocast(seed.device.type, enabled=False), torch.no_grad():
-            if isinstance(gradient, Exact):
-                x = take_rows(slice(None))
-                for index in trained:
-                    weight_grads[index] = output_grads[index].T @ x
-            else:
-                kept = kept or gradient.summarise(needed[0], seed, stream)
-                most = min(gradient.most_layers, count)
-                for start in range(0, len(trained), most):
-                    sharers = trained[start : start + most]
-                    ys = [output_grads[index] for index in sharers]
-                    factors = gradient.factorise(kept, ys, take_rows, seed, stream)
-                    sums.update(zip(sharers, factors.column_sums or (), strict=False))
-                    for index, left in zip(sharers, factors.lefts, strict=True):
-                        weight_grads[index] = left.T @ factors.right
+        with torch.autocast(seed.device.type, enabled=False):
+            with torch.no_grad():
+                if trained and isinstance(gradient, Exact):
+                    x = take_rows(slice(None))
+                    weight_grads = {index: y.T @ x for index, y in trained.items()}
+                elif trained:
+                    summary = summary or gradient.summarise(stored[0], seed, stream)
+                    weight_grads, sums = _estimate(
+                        gradient, summary, trained, take_rows, seed, stream
+                    )
+            input_grad = None
+            for index, y in ys.items() if wants_input else ():
+                weight = weights[index]
+                input_grad = y @ weight if input_grad is None else input_grad.addmm_(y, weight)
         if torch.is_grad_enabled():
             # Under create_graph, the other gradients can be differentiated again; these cannot.
-            sums.clear()
-            weight_grads = [
-                g if g is None else _FirstOrder.apply(g, w)
-                for g, w in zip(weight_grads, weights, strict=True)
-            ]
-        with torch.autocast(seed.device.type, enabled=False):
-            input_grad = output_grads[0] @ weights[0] if wants_input else None
-            for y, weight in zip(output_grads[1:], weights[1:], strict=True):
-                input_grad = None if input_grad is None else input_grad.addmm_(y, weight)
-        bias_grads = [
-            None
-            if not wanted[count + index]
-            else sums[index].to(dtype, copy=True)
-            if index in sums
-            else y.sum(0)
-            for index, y in enumerate(output_grads)
-        ]
-        return (*[None] * 5, input_grad, *weight_grads, *bias_grads, *[None] * (source_count + 1))
+            sums = {}
+            weight_grads = {i: _FirstOrder.apply(g, weights[i]) for i, g in weight_grads.items()}
+        bias_grads = {
+            index: sums[index].to(y.dtype, copy=True) if index in sums else y.sum(0)
+            for index, y in ys.items()
+            if wanted[count + index]
+        }
+        found = [grads.get(index) for grads in (weight_grads, bias_grads) for index in range(count)]
+        return (None, None, input_grad, *found, *[None] * (ctx.input_count - 2 * count))
+
+
+def _estimate(
+    estimator: Estimator,
+    summary: Summary,
+    output_grads: dict[int, Tensor],
+    take_rows: TakeRows,
+    seed: Tensor,
+    stream: int,
+) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
+    """Each layer's weight gradient; and its bias gradient, where that comes for free."""
+    weight_grads: dict[int, Tensor] = {}
+    sums: dict[int, Tensor] = {}
+    indices = list(output_grads)
+    most = int(min(estimator.most_layers, len(indices)))
+    for start in range(0, len(indices), most):
+        sharers = indices[start : start + most]
+        ys = [output_grads[index] for index in sharers]
+        factors = estimator.factorise(summary, ys, take_rows, seed, stream)
+        sums.update(zip(sharers, factors.column_sums or (), strict=False))
+        for index, left in zip(sharers, factors.lefts, strict=True):
+            weight_grads[index] = left.T @ factors.right
+    return weight_grads, sums
 
 
 class _FirstOrder(torch.autograd.Function):

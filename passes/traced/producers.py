@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,13 +9,28 @@ from torch import Tensor, fx
 from torch.fx import Node
 from torch.nn import functional
 
-from rmm_fx._torch import has_hooks
+from rmm_fx.passes.traced.calls import (
+    arguments,
+    call_name,
+    calls_hooks,
+    changes_in_place,
+    first_argument,
+)
+from rmm_fx.sketches.sums import widen
 
 # Operations whose backward reads their own output.
 _KEEP_OUTPUT = {"relu", "tanh", "sigmoid", "softmax", "exp", "scaleddotproductattention"}
 _RESHAPES = {"view", "reshape", "flatten", "identity", "alias"}
 _RELAYOUTS = _RESHAPES | {"transpose", "permute", "contiguous"}
-_IN_PLACE_OPERATORS = {"iadd", "isub", "imul", "itruediv", "setitem"}
+# The operations that can be rebuilt, and the arguments that each takes after its input.
+_REBUILT = {
+    "gelu": ("approximate",),
+    "silu": (),
+    "layernorm": ("normalized_shape", "weight", "bias", "eps"),
+    "rmsnorm": ("normalized_shape", "weight", "eps"),
+    "mul": ("other",),
+}
+_TENSORS = {"weight", "bias", "other"}
 
 
 @dataclass(frozen=True)
@@ -37,11 +51,12 @@ class Rebuild:
             return functional.gelu(x, approximate=self.option)
         if self.operation == "silu":
             return functional.silu(x)
-        weights = [None if weight is None else weight.float() for weight in sources[1:]]
+        x = widen(x)
+        weights = [None if weight is None else weight.to(x.dtype) for weight in sources[1:]]
         normalise: Any = (
             functional.layer_norm if self.operation == "layernorm" else functional.rms_norm
         )
-        return normalise(x.float(), x.shape[-1:], *weights, eps=self.option)
+        return normalise(x, x.shape[-1:], *weights, eps=self.option)
 
     def fits(self, sources: tuple[Any, ...], x: Tensor) -> bool:
         """Whether autograd keeps the sources, and each has `x`'s rows or is the same in all."""
@@ -60,89 +75,54 @@ class Rebuild:
 
 @dataclass(frozen=True)
 class Origin:
+    """How backward can come by a layer's input without saving it. By default, it cannot."""
+
+    # Whether autograd saves the input anyway.
     held: bool = False
     rebuild: Rebuild | None = None
-    # Nodes, the names of a module's attributes, or None.
+    # The operation that `rebuild` repeats.
+    producer: Node | None = None
+    # What it reads: nodes, the names of a module's attributes, or None.
     sources: tuple[Any, ...] = ()
 
 
-def call_name(node: Node, module: fx.GraphModule) -> str:
-    """One spelling for a module, function, method or ATen operator: `layernorm`, `gelu`."""
-    return _raw_name(node, module).lower().replace("_", "")
-
-
-def _raw_name(node: Node, module: fx.GraphModule) -> str:
-    if node.op == "call_module":
-        cls = type(module.get_submodule(str(node.target)))
-        return cls.__name__ if cls.__module__.startswith("torch.") else ""
-    if node.op == "call_function":
-        ours = (getattr(node.target, "__module__", None) or "torch").startswith(
-            ("torch", "_operator")
-        )
-        return getattr(node.target, "__name__", "").partition(".")[0] if ours else ""
-    return str(node.target) if node.op == "call_method" else ""
-
-
-def changes_in_place(node: Node, module: fx.GraphModule) -> bool:
-    name = _raw_name(node, module)
-    if node.op == "call_module":
-        return bool(getattr(module.get_submodule(str(node.target)), "inplace", False))
-    flagged = node.kwargs.get("inplace") or "out" in node.kwargs
-    return (
-        bool(flagged)
-        or name in _IN_PLACE_OPERATORS
-        or (name.endswith("_") and name not in ("and_", "or_") and not name.endswith("__"))
-    )
-
-
-def origin_of(node: Node, module: fx.GraphModule, unchanged: Callable[[Node], bool]) -> Origin:
-    """`unchanged(node)` tells that nothing was changed in place since that node ran."""
+def origin_of(node: Any, module: fx.GraphModule, epochs: dict[Node, int], epoch: int) -> Origin:
+    """Of the value of `node` as it is in `epoch`. Each in-place change starts a new epoch."""
     reordered = False
-    while True:
+    while isinstance(node, Node) and not calls_hooks(node, module):
         name = call_name(node, module)
         if name in _KEEP_OUTPUT:
             return Origin(held=True)
-        if changes_in_place(node, module) or not unchanged(node):
-            return Origin()
+        if changes_in_place(node, module) or epochs[node] != epoch:
+            break
+        if name in _REBUILT and not reordered:
+            return _rebuilt(node, name, module)
         if name not in _RELAYOUTS:
-            return Origin() if reordered else _rebuildable(node, name, module)
+            break
         reordered |= name not in _RESHAPES
-        node = node.all_input_nodes[0]
+        node = first_argument(node)
+    return Origin()
 
 
-def _rebuildable(node: Node, name: str, module: fx.GraphModule) -> Origin:
-    if name not in ("mul", "gelu", "silu", "layernorm", "rmsnorm"):
-        return Origin()
-    x = node.all_input_nodes[0]
+def _rebuilt(node: Node, name: str, module: fx.GraphModule) -> Origin:
+    x = first_argument(node)
     given: dict[str, Any]
     if node.op == "call_module":
         layer = module.get_submodule(str(node.target))
-        if has_hooks(layer):
-            return Origin()
-        given = {
-            **vars(layer),
-            **{key: f"{node.target}.{key}" for key, _ in layer.named_parameters()},
-        }
+        given = vars(layer) | {key: f"{node.target}.{key}" for key, _ in layer.named_parameters()}
     else:
-        positions = {
-            "gelu": ("approximate",),
-            "layernorm": ("normalized_shape", "weight", "bias", "eps"),
-            "rmsnorm": ("normalized_shape", "weight", "eps"),
-            "mul": ("other",),
-        }.get(name, ())
-        given = {**dict(zip(positions, node.args[1:], strict=False)), **node.kwargs}
-    if name == "mul":
-        both = isinstance(node.args[0], Node) and isinstance(given.get("other"), Node)
-        return Origin(rebuild=Rebuild(name), sources=(x, given["other"])) if both else Origin()
-    if name in ("gelu", "silu"):
-        return Origin(rebuild=Rebuild(name, given.get("approximate", "none")), sources=(x,))
-    normalised, eps = (
-        given.get("normalized_shape"),
-        given.get("eps", 1e-5 if name == "layernorm" else None),
-    )
-    if not isinstance(normalised, list | tuple) or len(normalised) != 1 or isinstance(eps, Node):
+        given = arguments(node, "input", *_REBUILT[name])
+
+    option, sources = None, (x, *(given.get(key) for key in _REBUILT[name] if key in _TENSORS))
+    if name == "mul" and not all(isinstance(source, Node) for source in sources):
         return Origin()
-    weights = [
-        given.get(key) for key in (("weight", "bias") if name == "layernorm" else ("weight",))
-    ]
-    return Origin(rebuild=Rebuild(name, eps), sources=(x, *weights))
+    if name == "gelu":
+        option = given.get("approximate", "none")
+    if name in ("layernorm", "rmsnorm"):
+        normalised = given.get("normalized_shape")
+        if not isinstance(normalised, list | tuple) or len(normalised) != 1:
+            return Origin()
+        option = given.get("eps", 1e-5 if name == "layernorm" else None)
+    if isinstance(option, Node) or not isinstance(x, Node):
+        return Origin()
+    return Origin(rebuild=Rebuild(name, option), producer=node, sources=sources)

@@ -22,6 +22,12 @@ def in_reentrant_recompute() -> bool:
     return node is not None and (hooks is None or "checkpoint" not in hooks[0].__module__)
 
 
+def in_function_transform() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    dual = torch.autograd.forward_ad._current_level >= 0
+    return dual or torch._C._are_functorch_transforms_active()
+
+
 def after_backward(callback: Callable[[], Any]) -> None:
     """Run `callback` when the backward pass now running ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)

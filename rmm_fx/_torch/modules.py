@@ -6,6 +6,13 @@ from typing import Any
 
 import torch
 
+_HOOK_TABLES = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_HOOK_OPTIONS = (
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_forward_pre_hooks_with_kwargs",
+)
+
 
 def is_compiled(module: torch.nn.Module) -> bool:
     """Whether `module.compile()` was called, or `module` is what `torch.compile` returned."""
@@ -27,6 +34,31 @@ def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
     return vars(module).get("_parameters", {})
 
 
+def hooks_of(module: torch.nn.Module) -> list[Any]:
+    return [hook for table in _HOOK_TABLES for hook in getattr(module, table).values()]
+
+
 def has_hooks(module: torch.nn.Module) -> bool:
-    kinds = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-    return any(getattr(module, kind) for kind in kinds)
+    return any(getattr(module, table) for table in _HOOK_TABLES)
+
+
+def copy_users_hooks(source: torch.nn.Module, target: torch.nn.Module) -> None:
+    """A copy of a `GraphModule` loses the hooks on the module itself. Export's own stay behind."""
+    for table in _HOOK_TABLES:
+        for key, hook in getattr(source, table).items():
+            if not getattr(hook, "__module__", "").startswith("torch."):
+                getattr(target, table)[key] = hook
+    for table in _HOOK_OPTIONS:
+        getattr(target, table).update(getattr(source, table))
+    target._is_full_backward_hook = source._is_full_backward_hook
+
+
+def has_global_hooks() -> bool:
+    """Whether a hook is registered for every module at once."""
+    registry = torch.nn.modules.module
+    return bool(
+        registry._global_forward_hooks
+        or registry._global_forward_pre_hooks
+        or registry._global_backward_hooks
+        or registry._global_backward_pre_hooks
+    )
