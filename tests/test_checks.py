@@ -28,7 +28,7 @@ WRONG = {torch.float32: (0.97, 1.03, 0), torch.bfloat16: (0.95, 1.05, 0)}
 both_types = pytest.mark.parametrize("dtype", WRONG)
 
 
-class Miscaled:
+class Misscaled:
     """A CountSketch whose `E[S S^T]` is `factor` times the identity."""
 
     factor = 1
@@ -38,9 +38,9 @@ class Miscaled:
 
 
 @pytest.fixture
-def miscaled(monkeypatch):
+def misscaled(monkeypatch):
     monkeypatch.setattr(table, "PROJECTIONS", dict(table.PROJECTIONS))
-    rmm_fx.register_sketch("miscaled", sketch := Miscaled())
+    rmm_fx.register_sketch("misscaled", sketch := Misscaled())
     return sketch
 
 
@@ -75,12 +75,12 @@ def under_dropout(model, run, x):
 
 @both_types
 @pytest.mark.parametrize("check", [one_gradient, every_gradient, under_dropout])
-def test_a_sketch_with_the_wrong_scale_is_caught(miscaled, check, dtype):
+def test_a_sketch_with_the_wrong_scale_is_caught(misscaled, check, dtype):
     # No LayerNorm: on the CPU, eager sums its gradient in bf16, which is itself some percent off.
     model = mlp(dropout=0.3 if check is under_dropout else 0)[1:].to(dtype)
-    run, x = rmm(model, sketch="miscaled", ratio=2, center=False), randn(512, 16, dtype=dtype)
+    run, x = rmm(model, sketch="misscaled", ratio=2, center=False), randn(512, 16, dtype=dtype)
     check(model, run, x)
-    for miscaled.factor in WRONG[dtype]:
+    for misscaled.factor in WRONG[dtype]:
         with pytest.raises(AssertionError, match=r"is biased|does not vary"):
             check(model, run, x)
 

@@ -77,6 +77,14 @@ def test_is_unbiased_with_a_few_rows_kept_or_one(sketch, rows, ratio, rank):
     assert_estimates(x, x, sketch=sketch, ratio=ratio, center=rank > 0, rank=rank)
 
 
+@every_sketch
+@pytest.mark.parametrize("factor", [0.97, 1.03, 0])
+def test_a_wrong_scale_would_be_caught(sketch, factor):
+    x, y = correlated(200, width=64)
+    with pytest.raises(AssertionError, match="biased"):
+        assert_estimates(x, factor * y, y.T @ x, sketch=sketch)
+
+
 @pytest.mark.parametrize("sketch", table.PROJECTIONS)
 def test_another_sketch_in_backward_would_be_caught(sketch):
     x, y = correlated(200)
@@ -123,8 +131,11 @@ def test_padding_is_harmless(sketch, live):
 def test_a_million_rows(sketch):
     x, y = correlated(1_000_003)
     exact = y.double().T @ x.double()
+    found = estimates(x, y, 4, sketch=sketch, ratio=64).double()
     # With 15,626 rows kept, the relative error is about 0.02.
-    assert (estimates(x, y, 1, sketch=sketch, ratio=64)[0] - exact).norm() < 0.1 * exact.norm()
+    assert (found[0] - exact).norm() < 0.1 * exact.norm()
+    # Along the gradient the mean is far closer. Within 1.5%, it would fail if 3% larger or smaller.
+    assert (found.mean(0) * exact).sum() / exact.square().sum() == pytest.approx(1, abs=0.015)
 
 
 @every_sketch
