@@ -18,7 +18,6 @@ from tests.helpers import (
     Block,
     Stack,
     assert_sketches,
-    assert_unbiased,
     close,
     gradients,
     mlp,
@@ -44,7 +43,7 @@ def test_only_weight_gradients_change_and_they_are_unbiased(interface, sketch):
 @pytest.mark.parametrize(("sketch", "rank"), [("auto", 0), ("auto", 3), ("gaussian", 0)])
 def test_through_inductor_with_odd_transposed_and_varying_inputs(sketch, rank):
     model = nn.Sequential(*mlp(), nn.ReLU(), nn.Linear(16, 7)).to(DEVICE)
-    compiled = rmm(model, dynamic=True, compiler="inductor", sketch=sketch, rank=rank)
+    compiled = rmm(model, dynamic=True, compiler="inductor", sketch=sketch, rank=rank, ratio=2.5)
     for rows in (131, 67):
         assert_sketches(model, compiled, randn(16, rows).T, weights_of(model))
     assert not noisy_names(model, compiled, randn(16, 5).T)
@@ -66,7 +65,11 @@ def test_sketches_that_inductor_compiles_as_it_does_on_a_gpu(monkeypatch):
 def test_precisions(dtype, sketch):
     model = mlp().to(dtype)
     assert_sketches(
-        model, rmm(model, sketch=sketch), randn(128, 16, dtype=dtype), weights_of(model), draws=40
+        model,
+        rmm(model, sketch=sketch, ratio=2),
+        randn(128, 16, dtype=dtype),
+        weights_of(model),
+        draws=40,
     )
 
 
@@ -89,12 +92,7 @@ def test_under_autocast_siblings_share_one_sketch(interface, dtype):
     shapes = [tuple(tensor.shape) for tensor in saved_tensors(model, lambda: run(x))]
     assert shapes.count((50, 24)) == 1
     assert (200, 24) not in shapes
-    exact, found = (
-        gradients(model, autocast(model.forward), x),
-        [gradients(model, run, x) for _ in range(60)],
-    )
-    for name in exact:
-        assert_unbiased([sample[name].to(dtype) for sample in found], exact[name].to(dtype))
+    assert_sketches(model, run, x, weights_of(model), draws=60, autocast=dtype)
 
 
 @pytest.mark.parametrize("sketch", NOISY_SKETCHES[1:])

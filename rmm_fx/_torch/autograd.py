@@ -46,6 +46,12 @@ def _is_checkpoint(hooks: Any) -> bool:
     return hooks is not None and "checkpoint" in (getattr(hooks[0], "__module__", None) or "")
 
 
+def in_function_transform() -> bool:
+    """Whether `torch.func` or forward-mode differentiation is at work."""
+    dual = torch.autograd.forward_ad._current_level >= 0
+    return dual or torch._C._are_functorch_transforms_active()
+
+
 def after_backward(callback: Callable[[], Any]) -> None:
     """Run `callback` when the backward pass now running ends."""
     torch.autograd.Variable._execution_engine.queue_callback(callback)
