@@ -50,7 +50,7 @@ def describe(
         plan.saved_bytes,
         inductor_bytes,
         memory_budget,
-        max(plan.peak.forward, plan.peak.backward),
+        plan.peak.highest,
     )
     weights = tuple(layer.weight for group in plan.gradients for layer in group.layers)
     return GraphReport(report, weights, skipped_weights(joint, set(weights)), plan.peak)

@@ -19,7 +19,7 @@ from rmm_fx.passes.graph.normalise import normalise
 from rmm_fx.passes.plan.decisions import Plan
 from rmm_fx.passes.plan.groups import group_layers
 from rmm_fx.passes.plan.ledger import Ledger
-from rmm_fx.passes.plan.planner import plan
+from rmm_fx.passes.plan.planner import Budget, plan
 from rmm_fx.passes.rewrite.treatments import rewrite
 
 
@@ -51,11 +51,12 @@ def survey(
     inductor = partition.inductor_graphs(joint, arguments, options)
     baseline = partition.ledger_of(inductor[1], joint)
     before = partition.activation_bytes(inductor[1], joint)
+    share, others = request.memory_budget, request.inputs.other_graphs
     decided = plan(
         baseline,
         group_layers(joint, find_layers(joint), request.inputs),
         block_boundaries(joint, baseline.saved),
-        None if request.memory_budget is None else request.memory_budget * before,
+        None if share is None else Budget(share * before, others),
     )
     return Survey(joint, inductor, before, baseline, decided)
 

@@ -92,7 +92,8 @@ class Report:
         lowest = -(-1000 * self.saved_bytes // max(self.inductor_saved_bytes, 1)) / 1000
         return (
             f"memory_budget={self.memory_budget} cannot be met: "
-            f"the lowest that can is {lowest}, which is what was used"
+            f"the lowest that can is {lowest}, which is what was used. What is still saved cannot "
+            "be recomputed, or only with a higher peak"
         )
 
     def __str__(self) -> str:

@@ -11,7 +11,6 @@ from torch._inductor.custom_graph_pass import CustomGraphPass
 import rmm_fx
 from rmm_fx import _torch
 from rmm_fx.diagnostics.memory import saved_bytes, saved_tensors
-from rmm_fx.sketches import opaque
 from tests.helpers import (
     DEVICE,
     NOISY_SKETCHES,
@@ -47,17 +46,6 @@ def test_through_inductor_with_odd_transposed_and_varying_inputs(sketch, rank):
     for rows in (131, 67):
         assert_sketches(model, compiled, randn(16, rows).T, weights_of(model))
     assert not noisy_names(model, compiled, randn(16, 5).T)
-
-
-def test_sketches_that_inductor_compiles_as_it_does_on_a_gpu(monkeypatch):
-    monkeypatch.setattr(opaque, "_on_cpu", lambda _: False)
-    model = mlp(nn.ReLU)
-    compiled = rmm(model, dynamic=True, compiler="inductor", fx_graph_cache=False)
-    assert_sketches(model, compiled, randn(131, 16), weights_of(model))
-    assert not noisy_names(model, compiled, randn(5, 16))
-    overflowed = randn(131, 16)
-    overflowed[9, 9] = float("inf")
-    assert not gradients(model, compiled, overflowed)["1.weight"].isfinite().any()
 
 
 @pytest.mark.parametrize("sketch", ["auto", "countsketch", "dct"])

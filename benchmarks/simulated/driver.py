@@ -164,7 +164,7 @@ def _answer_for_wrappers() -> None:
 
 
 def _allocate_fakes() -> torch.library.Library:
-    """Dynamo leaves the device's `with` block while it compiles, and a backend may allocate then."""
+    """Dynamo leaves the device's `with` block while it compiles, when a backend may allocate."""
 
     def empty(size: Any, *, dtype: torch.dtype | None = None, **_: Any) -> Tensor:
         return Device().place(torch.empty(size, dtype=dtype, device="meta"))

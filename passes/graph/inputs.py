@@ -27,3 +27,5 @@ class Inputs:
     buffers: tuple[int, ...] = ()
     # The sizes of the model's embeddings, which may be in other graphs.
     vocabularies: tuple[int, ...] = ()
+    # With a budget: the parameters of the rest of the model, as a multiple of this graph's.
+    other_graphs: float = 0

@@ -79,6 +79,10 @@ class Peak:
     saved: int
     gradients: int
 
+    @property
+    def highest(self) -> int:
+        return max(self.forward, self.backward)
+
 
 @dataclass(frozen=True)
 class Plan:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import copy
+import dataclasses
 from collections import defaultdict
 from collections.abc import Sequence
 
@@ -38,9 +40,29 @@ class Draft:
         seeds = _SEED_BYTES * len({nodes.value(group.activation).device for group in sketched})
         self.bytes = self.ledger.bytes + seeds
 
+    def fork(self) -> Draft:
+        """A copy that moves can be made on apart."""
+        other, ledger = copy.copy(self), self.ledger
+        other.treatments = dict(self.treatments)
+        other.ledger = dataclasses.replace(
+            ledger,
+            saved=set(ledger.saved),
+            recomputed=set(ledger.recomputed),
+            restored=set(ledger.restored),
+        )
+        return other
+
+    def activations(self) -> set[Node]:
+        """What forward saves in any form, and what it once did."""
+        return (self.ledger.saved | self.treatments.keys()) - self.joint.static
+
     def gradient(self, group: Group) -> Gradient:
         summaries = self.treatments.get(group.activation, Treatment()).summaries
         return summaries.get(group, group.choice.with_input)
+
+    def is_summarised(self, group: Group) -> bool:
+        """Whether forward saves a summary of the group's input."""
+        return group in self.treatments.get(group.activation, Treatment()).summaries
 
     def bytes_of(self, activation: Node) -> int:
         """What forward now saves of an activation, as it is or in another form."""
@@ -93,8 +115,7 @@ class Draft:
         for group in self.groups:
             if not isinstance(gradient := self.gradient(group), Exact):
                 replaced.update(layer.gradient for layer in group.layers)
-                early = group in self.treatments.get(group.activation, Treatment()).summaries
-                if gradient.reads_rows or not early:
+                if gradient.reads_rows or not self.is_summarised(group):
                     needed.add(group.layers[0].activation.node)
         untouched = self.baseline.saved - ledger.recomputed - self.treatments.keys()
         return ledger.using(ledger.saved | untouched, replaced, needed)

@@ -1,9 +1,9 @@
-"""Make the plan: take the treatments' moves, best first, and never let the peak rise."""
+"""Make the plan: take the treatments' moves, best first, and never let a budget raise the peak."""
 
 from __future__ import annotations
 
-import heapq
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
 
 from torch.fx import Node
 
@@ -14,86 +14,89 @@ from rmm_fx.passes.plan.decisions import Copy, Move, Plan, Save, Treatment
 from rmm_fx.passes.plan.draft import Draft
 from rmm_fx.passes.plan.groups import Group
 from rmm_fx.passes.plan.ledger import Ledger
-from rmm_fx.passes.plan.offers import Offer
+from rmm_fx.passes.plan.queue import Queue, best_move
 from rmm_fx.passes.plan.timeline import Timeline
 
 # With no budget, this share of the time that sketching saves goes to further moves.
 SPARE_TIME = 0.08
 # A tensor is not worth a kernel below this share of the average one: by default, and for a budget.
 _NEGLIGIBLE, _NEGLIGIBLE_FOR_BUDGET = 1 / 16, 1 / 256
-# What follows the last block is read first in backward, so dropping it hardly lowers the peak.
-_TAIL_PENALTY = 100
+# The peak is predicted after each round of moves, which frees this share of the saved bytes. So a
+# deep model takes no more predictions than a shallow one.
+_ROUND = 1 / 32
+# A round may raise the peak if it and the next ones, this many in all, do not.
+_ROUNDS_AHEAD = 4
+
+
+@dataclass(frozen=True)
+class Budget:
+    saved_bytes: float
+    # How many graphs like this one the rest of the model amounts to.
+    other_graphs: float
 
 
 def plan(
-    baseline: Ledger, groups: Sequence[Group], boundaries: list[Node], most_bytes: float | None
+    baseline: Ledger, groups: Sequence[Group], boundaries: list[Node], budget: Budget | None
 ) -> Plan:
-    """`baseline` is what backward uses under Inductor. `most_bytes` is the budget, if there is one.
-
-    The moves come in one order whatever the budget, which only says where to stop. So a lower
-    budget never has a higher predicted peak.
-    """
+    """`baseline` is what backward uses under Inductor."""
     draft = Draft(unchained(baseline, boundaries), groups)
-    order = draft.joint.order
+    timeline, order = Timeline(draft.joint), draft.joint.order
     asked = []
-    for activation in draft.joint.sorted(draft.ledger.saved - draft.ledger.free):
-        if activation in draft.ledger.saved and (move := _best(offers.ASKED, draft, activation)):
+    for node in draft.joint.sorted(draft.ledger.saved - draft.ledger.free):
+        if node in draft.ledger.saved and (move := best_move(offers.ASKED, draft, node)):
             draft.make(move)
             asked.append(move)
 
     draft.pinned = anchors(draft.ledger, boundaries)
-    average = draft.bytes / max(len(_candidates(draft)), 1)
+    average = draft.bytes / max(len(draft.activations()), 1)
     tail = max((order[node] for node in boundaries), default=len(order))
-    timeline, priced = Timeline(draft), []
-
-    spare = SPARE_TIME * sum(group.seconds_saved(draft.gradient(group)) for group in groups)
-    for move in _by_price(
-        offers.FOR_SPARE_TIME, draft, _NEGLIGIBLE * average, tail, lambda: spare > 0
-    ):
-        if move.seconds <= spare and order[move.activation] <= tail:
-            draft.make(move)
-            priced.append(move)
-            spare -= move.seconds
-
-    def over_budget() -> bool:
-        return most_bytes is not None and draft.bytes > most_bytes
-
-    smallest = _NEGLIGIBLE_FOR_BUDGET * average
-    for move in _by_price(offers.FOR_BUDGET, draft, smallest, tail, over_budget):
-        draft.make(move)
-        priced.append(move)
+    priced = _use_spare_time(Queue(offers.FOR_SPARE_TIME, draft, _NEGLIGIBLE * average, tail), tail)
+    if budget is not None:
+        queue = Queue(offers.FOR_BUDGET, draft, _NEGLIGIBLE_FOR_BUDGET * average, tail)
+        queue = _meet(budget, queue, timeline)
+        draft, priced = queue.draft, priced + queue.made
     return _finished(draft, asked, priced, timeline)
 
 
-def _best(table: Iterable[Offer], draft: Draft, activation: Node) -> Move | None:
-    moves = [move for offer in table for move in offer(draft, activation)]
-    return min(moves, key=lambda move: (move.fidelity, move.price), default=None)
+def _use_spare_time(queue: Queue, tail: int) -> list[Move]:
+    draft = queue.draft
+    spare = SPARE_TIME * sum(group.seconds_saved(draft.gradient(group)) for group in draft.groups)
+    while spare > 0 and (move := queue.pop()):
+        if move.seconds <= spare and draft.joint.order[move.activation] <= tail:
+            queue.make(move)
+            spare -= move.seconds
+    return queue.made
 
 
-def _candidates(draft: Draft) -> set[Node]:
-    return (draft.ledger.saved | draft.treatments.keys()) - draft.joint.static
+def _meet(budget: Budget, queue: Queue, timeline: Timeline) -> Queue:
+    """The drafts come in one order whatever the budget, which only says where to stop, and none has
+    a higher predicted peak than the one before it.
+    """
+
+    def peak_of(draft: Draft) -> float:
+        peak = timeline.peak(draft, draft.final_ledger())
+        return peak.highest + budget.other_graphs * peak.saved
+
+    lowest = peak_of(queue.draft)
+    while queue.draft.bytes > budget.saved_bytes:
+        trial = queue.fork()
+        if not (first := _make_a_round(trial)):
+            break
+        rounds = 1
+        while (peak := peak_of(trial.draft)) > lowest and rounds < _ROUNDS_AHEAD:
+            rounds = rounds + 1 if _make_a_round(trial) else _ROUNDS_AHEAD
+        if peak <= lowest:
+            queue, lowest = trial, peak
+        else:
+            queue.refuse(first)
+    return queue
 
 
-def _by_price(
-    table: Sequence[Offer], draft: Draft, smallest: float, tail: int, wanted: Callable[[], bool]
-) -> Iterator[Move]:
-    """Each activation's best move, cheapest first, priced again as the caller makes others."""
-    order = draft.joint.order
-    # Equal prices go to the earliest block, whose tensors stay in memory the longest.
-    queue = [(0.0, order[node], node) for node in draft.joint.sorted(_candidates(draft))]
-    while queue and wanted():
-        quoted, position, node = heapq.heappop(queue)
-        if node in draft.pinned or draft.bytes_of(node) < max(smallest, 1):
-            continue
-        if (move := _best(table, draft, node)) is None:
-            continue
-        price = move.price * (_TAIL_PENALTY if position > tail else 1)
-        if price > quoted:
-            heapq.heappush(queue, (price, position, node))
-            continue
-        yield move
-        for extra in (move.treatment.recipe.extra & draft.ledger.saved) - draft.joint.static:
-            heapq.heappush(queue, (0.0, order[extra], extra))
+def _make_a_round(queue: Queue) -> list[Move]:
+    start, enough = len(queue.made), (1 - _ROUND) * queue.draft.bytes
+    while queue.draft.bytes > enough and (move := queue.pop()):
+        queue.make(move)
+    return queue.made[start:]
 
 
 def _finished(draft: Draft, asked: list[Move], priced: list[Move], timeline: Timeline) -> Plan:
@@ -110,5 +113,5 @@ def _finished(draft: Draft, asked: list[Move], priced: list[Move], timeline: Tim
         tuple(asked),
         tuple(priced),
         draft.bytes - draft.ledger.bytes + ledger.bytes,
-        timeline.peak(),
+        timeline.peak(draft, ledger),
     )

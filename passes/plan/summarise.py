@@ -10,7 +10,6 @@ from rmm_fx.passes import machine
 from rmm_fx.passes.graph import nodes
 from rmm_fx.passes.plan.decisions import Fidelity, Move, Summarise
 from rmm_fx.passes.plan.draft import Draft
-from rmm_fx.passes.plan.ledger import Recipe
 
 
 def for_layers(draft: Draft, activation: Node) -> Iterator[Move]:

@@ -1,172 +1,142 @@
-"""The bytes that are alive at each step of forward and backward, once Inductor has fused them."""
+"""Predict a draft's peak: the steps that forward and backward would run, in their order."""
 
 from __future__ import annotations
 
-import enum
-import itertools
-from collections import defaultdict
-from collections.abc import Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Hashable, Iterator, Mapping
+from typing import NamedTuple
 
 from torch.fx import Node
 
 from rmm_fx._torch import operator_name
 from rmm_fx.passes.choose import Exact
 from rmm_fx.passes.graph import nodes
+from rmm_fx.passes.graph.joint import Joint
 from rmm_fx.passes.plan import cost
-from rmm_fx.passes.plan.decisions import Peak, Treatment
+from rmm_fx.passes.plan.decisions import Peak
 from rmm_fx.passes.plan.draft import Draft
-
-_MOST_READS = 4
-
-
-class Kind(enum.Enum):
-    VIEW = enum.auto()
-    POINTWISE = enum.auto()
-    REDUCTION = enum.auto()
-    KERNEL = enum.auto()
+from rmm_fx.passes.plan.groups import Group
+from rmm_fx.passes.plan.ledger import Ledger
+from rmm_fx.passes.plan.liveness import Kind, Step, live_bytes
 
 
-@dataclass(frozen=True)
-class Step:
-    key: Hashable
-    kind: Kind
-    inputs: tuple[Hashable, ...]
-    bytes: int
+class _Stored(NamedTuple):
+    """The tensors that a treatment saves in an activation's place."""
 
-
-def step_of(node: Node) -> Step:
-    inputs = tuple(n for n in node.all_input_nodes if nodes.holds_tensors(n))
-    name = operator_name(node)
-    if nodes.is_view(node):
-        return Step(node, Kind.VIEW, inputs[:1], 0)
-    if name == "getitem":
-        fused = cost.is_fused(nodes.source(node))
-        return Step(node, Kind.POINTWISE if fused else Kind.REDUCTION, inputs, nodes.nbytes(node))
-    kind = (
-        Kind.POINTWISE
-        if cost.is_fused(node)
-        else Kind.REDUCTION
-        if cost.is_light(node)
-        else Kind.KERNEL
-    )
-    return Step(node, kind, inputs, nodes.nbytes(node))
-
-
-def profile(
-    steps: Sequence[Step], given: Mapping[Hashable, int], kept: Collection[Hashable]
-) -> list[int]:
-    base: dict[Hashable, Hashable] = {}
-    users: dict[Hashable, list[Step]] = defaultdict(list)
-    for step in steps:
-        if step.kind is Kind.VIEW:
-            base[step.key] = base.get(step.inputs[0], step.inputs[0])
-        else:
-            for key in step.inputs:
-                users[base.get(key, key)].append(step)
-    kept = {base.get(key, key) for key in kept}
-    size, born, last = dict(given), dict.fromkeys(given, 0), dict.fromkeys(given, 0)
-    inlined: dict[Hashable, set[Hashable]] = {}
-    reads_at = {}
-    for time, step in enumerate(steps):
-        if step.kind is Kind.VIEW:
-            continue
-        reads = set()
-        for key in step.inputs:
-            key = base.get(key, key)
-            reads |= inlined.get(key, {key})
-        mine = users[step.key]
-        if (
-            step.kind is Kind.POINTWISE
-            and step.key not in kept
-            and not any(user.kind is Kind.KERNEL for user in mine)
-            and not (len(mine) > 1 and len(reads) > _MOST_READS and step.bytes)
-        ):
-            inlined[step.key] = reads
-            continue
-        size[step.key], born[step.key], last[step.key] = step.bytes, time, time
-        if step.kind is Kind.POINTWISE:
-            reads_at[time] = reads
-        for key in reads:
-            last[key] = time
-    changes = [0] * (len(steps) + 2)
-    for time, reads in reads_at.items():
-        if any(
-            last[k] == time and k not in kept and size.get(k) == steps[time].bytes for k in reads
-        ):
-            changes[time] -= steps[time].bytes
-            changes[time + 1] += steps[time].bytes
-    for key, count in size.items():
-        changes[born[key]] += count
-        if key not in kept:
-            changes[last[key] + 1] -= count
-    return list(itertools.accumulate(changes))
+    activation: Node
 
 
 class Timeline:
-    def __init__(self, draft: Draft) -> None:
-        self.draft, joint = draft, draft.joint
-        self.steps = {
-            n: step_of(n)
-            for n in joint.graph.nodes
-            if n.op == "call_function" and nodes.holds_tensors(n)
+    def __init__(self, joint: Joint) -> None:
+        self._joint = joint
+        self._steps = {
+            node: _step(node)
+            for node in self._joint.graph.nodes
+            if node.op == "call_function" and nodes.holds_tensors(node)
         }
-        self.forward = [self.steps[n] for n in joint.sorted(joint.forward) if n in self.steps]
 
-    def peak(self) -> Peak:
-        draft, joint = self.draft, self.draft.joint
-        ledger, steps = draft.final_ledger(), dict(self.steps)
-        given: dict[Hashable, int] = {
-            n: nodes.nbytes(n) for n in ledger.saved if n.op == "call_function"
-        }
-        given |= {("stored", n): t.stored_bytes for n, t in draft.treatments.items()}
-        stored = sum(t.stored_bytes for t in draft.treatments.values())
-        outputs = [n for n in joint.outputs[: joint.forward_outputs] if n is not None]
-        extra = [steps[n] for n in joint.sorted(ledger.saved - joint.forward) if n in steps]
-        forward = max(profile(self.forward + extra, {}, {*outputs, *ledger.saved})) + stored
-        saved = sum(given.values())
-        position: dict[Hashable, int] = {}
+    def peak(self, draft: Draft, ledger: Ledger) -> Peak:
+        """`ledger` is the draft's final one."""
+        joint, treatments = self._joint, draft.treatments
+        stored: dict[Hashable, int] = {_Stored(n): t.stored_bytes for n, t in treatments.items()}
+        saved = {node: nodes.nbytes(node) for node in ledger.saved if node in self._steps}
+        outputs, gradients = (
+            [node for node in part if node is not None]
+            for part in (
+                joint.outputs[: joint.forward_outputs],
+                joint.outputs[joint.forward_outputs :],
+            )
+        )
+        ran = joint.sorted((joint.forward | ledger.saved) & self._steps.keys())
+        forward = live_bytes([self._steps[node] for node in ran], {}, [*outputs, *ledger.saved])
+        # Autograd holds the output gradients until backward returns.
+        tangents = {node: nodes.nbytes(node) for node in joint.backward if node.op == "placeholder"}
+        backward = live_bytes(
+            list(self._backward(draft, ledger)),
+            given={**saved, **stored, **tangents},
+            results=[*gradients, *tangents],
+            borrowed=list(map(nodes.storage, outputs)),
+        )
+        return Peak(
+            max(forward) + sum(stored.values()),
+            max(backward),
+            sum(saved.values()) + sum(stored.values()),
+            sum(map(nodes.nbytes, joint.trainable)),
+        )
+
+    def _backward(self, draft: Draft, ledger: Ledger) -> Iterator[Step]:
+        """As the partitioner orders it: what is recomputed runs just before its first reader."""
+        order = dict[Hashable, int](self._joint.order.items())
+        steps: dict[Hashable, Step] = {step.key: step for step in self._steps.values()}
+        for node in ledger.restored:
+            steps[node] = Step(node, Kind.POINTWISE, (_Stored(node),), nodes.nbytes(node))
+        times = {}
         for group in draft.groups:
-            gradient = draft.gradient(group)
-            if isinstance(gradient, Exact):
-                continue
-            early = group in draft.treatments.get(group.activation, Treatment()).summaries
-            inputs = [layer.output_grad.node for layer in group.layers]
-            inputs += [group.activation] * (gradient.reads_rows or not early)
-            inputs += [("stored", group.activation)] * early
-            steps[group] = Step(
-                group,
-                Kind.REDUCTION if early else Kind.KERNEL,
-                tuple(inputs),
-                group.factor_bytes(gradient),
-            )
-            for layer in group.layers:
-                steps[layer.gradient] = Step(
-                    layer.gradient, Kind.KERNEL, (group,), nodes.nbytes(layer.gradient)
-                )
-                position[layer.gradient] = max(joint.order[l.gradient] for l in group.layers)
-        for node in joint.sorted(joint.backward):
-            position[node] = max(
-                [
-                    position.get(node, joint.order[node]),
-                    *(position.get(n, 0) for n in node.all_input_nodes),
-                ]
-            )
-        schedule, done = [], set(ledger.saved)
-        for node in sorted(position, key=lambda n: (position[n], joint.order[n])):
-            needed, waiting = [], [node]
+            if sketched := _sketch_steps(draft, group):
+                steps |= {step.key: step for step in sketched}
+                # Each gradient waits for the draw, which waits for every layer's output gradient.
+                gradients = [layer.gradient for layer in group.layers]
+                times |= dict.fromkeys(gradients, max(map(order.__getitem__, gradients)))
+
+        done: set[Hashable] = set(ledger.saved)
+        for node in self._scheduled(times):
+            needed, waiting = [], list[Hashable]([node])
             while waiting:
-                key = waiting.pop()
-                if key not in done and key in steps:
+                if (key := waiting.pop()) not in done and key in steps:
                     done.add(key)
-                    needed.append(key)
+                    needed.append(steps[key])
                     waiting += steps[key].inputs
-            schedule += [
-                steps[k]
-                for k in sorted(needed, key=lambda k: joint.order.get(k, joint.order[node] - 0.5))
-            ]
-        tangents = {n: nodes.nbytes(n) for n in joint.backward if n.op == "placeholder"}
-        gradients = [n for n in joint.outputs[joint.forward_outputs :] if n is not None]
-        live = profile(schedule, given | tangents, {*gradients, *tangents})
-        self.debug = live, schedule
-        return Peak(forward, max(live), saved, sum(map(nodes.nbytes, joint.trainable)))
+            # A draw has no place in the graph yet, and comes just before the gradient.
+            yield from sorted(needed, key=lambda step: order.get(step.key, order[node] - 0.5))
+
+    def _scheduled(self, delayed: Mapping[Node, int]) -> list[Node]:
+        """Backward's own nodes in their order, if the `delayed` ones run at these positions."""
+        joint, times = self._joint, dict[Node, int]()
+        for node in joint.sorted(joint.backward):
+            own = delayed.get(node, joint.order[_sum_fused_with(node) or node])
+            times[node] = max([own, *(times.get(n, 0) for n in node.all_input_nodes)])
+        return sorted(times, key=times.__getitem__)
+
+
+def _sketch_steps(draft: Draft, group: Group) -> list[Step]:
+    """Forming the short factors, and then each layer's matmul."""
+    gradient = draft.gradient(group)
+    if isinstance(gradient, Exact):
+        return []
+    summarised = draft.is_summarised(group)
+    inputs: list[Hashable] = [layer.output_grad.node for layer in group.layers]
+    inputs += [_Stored(group.activation)] * summarised
+    inputs += [group.activation] * (gradient.reads_rows or not summarised)
+    # With forward's summary, only the rows that are drawn are computed again.
+    kind = Kind.REDUCTION if summarised else Kind.KERNEL
+    return [
+        Step(group, kind, tuple(inputs), group.factor_bytes(gradient)),
+        *(
+            Step(layer.gradient, Kind.KERNEL, (group,), nodes.nbytes(layer.gradient))
+            for layer in group.layers
+        ),
+    ]
+
+
+def _step(node: Node) -> Step:
+    inputs = tuple(filter(nodes.holds_tensors, node.all_input_nodes))
+    if nodes.is_view(node):
+        return Step(node, Kind.VIEW, inputs[:1], 0)
+    if operator_name(node) == "getitem":
+        # The operator's own step takes no bytes, and each of its results is written here.
+        kind = Kind.POINTWISE if cost.is_fused(nodes.source(node)) else Kind.REDUCTION
+    elif cost.is_fused(node):
+        kind = Kind.POINTWISE
+    else:
+        kind = Kind.REDUCTION if cost.is_light(node) else Kind.KERNEL
+    return Step(node, kind, inputs, nodes.nbytes(node))
+
+
+def _sum_fused_with(node: Node) -> Node | None:
+    """Inductor turns `mm(a, b) + c` into one `addmm`, so `a` and `b` live until `c` is ready.
+
+    A tied head's gradient thus waits for the embedding's, and holds the gradient of the logits.
+    """
+    if operator_name(node) != "mm" or len(node.users) != 1:
+        return None
+    (user,) = node.users
+    return user if operator_name(user) == "add" and nodes.shape(user) == nodes.shape(node) else None

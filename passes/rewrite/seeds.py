@@ -49,8 +49,10 @@ def _insert_seed(
     joint: Joint, first: Group, recomputed: Collection[Node]
 ) -> tuple[Node, Node, Node]:
     device = nodes.value(first.activation).device
-    # torch may move a recomputed dropout to a generator of its own.
-    advance = not any(_draws_on(node, device) for node in joint.forward.difference(recomputed))
+    # On a GPU, torch may move a recomputed dropout that it does not fuse to a generator of its own.
+    unfused = {node for node in recomputed if operator_name(node) != "inductor_random"}
+    moved = set() if device.type == "cpu" else unfused
+    advance = not any(_draws_on(node, device) for node in joint.forward - moved)
     inputs = [
         node
         for node in joint.graph.find_nodes(op="placeholder")

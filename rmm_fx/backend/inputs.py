@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -17,14 +17,20 @@ from rmm_fx.passes.choose import LARGE_VOCABULARY
 from rmm_fx.passes.graph.inputs import Inputs, Weight
 from rmm_fx.policy import Policy
 
+# A graph with no parameters, such as a loss, is a small part of its model.
+_MANY_GRAPHS = 100
+
 
 def describe_inputs(values: Sequence[Any], policy: Policy) -> Inputs:
     """`values` are a graph's real inputs."""
     parameters = {at: value for at, value in enumerate(values) if isinstance(value, nn.Parameter)}
     trainable = {at: value for at, value in parameters.items() if value.requires_grad}
     matrices = [value for value in trainable.values() if value.dim() > 1]
-    _, names = locate(matrices, thorough=bool(policy.layers) or parallelism.several_ranks())
-    models = names.models_of(matrices)
+    budgeted = policy.memory_budget is not None
+    thorough = bool(policy.layers) or budgeted or parallelism.several_ranks()
+    sought = list(parameters.values()) if budgeted else matrices
+    _, names = locate(sought, thorough)
+    models = names.models_of(sought)
     parallel = parallelism.is_tensor_parallel(values, models)
     weights = {
         at: Weight(_owners(names, value, policy), parallel and not parallelism.split_dims(value))
@@ -39,7 +45,14 @@ def describe_inputs(values: Sequence[Any], policy: Policy) -> Inputs:
         vocabularies=tuple(
             sorted({e.num_embeddings for e in embeddings if e.num_embeddings > LARGE_VOCABULARY})
         ),
+        other_graphs=_other_graphs(parameters.values(), models) if budgeted else 0,
     )
+
+
+def _other_graphs(parameters: Iterable[Tensor], models: Iterable[nn.Module]) -> float:
+    whole = max((sum(p.numel() for p in model.parameters()) for model in models), default=0)
+    own = sum(parameter.numel() for parameter in parameters)
+    return round(max(whole / own - 1, 0), 1) if own else _MANY_GRAPHS
 
 
 def _owners(names: Names, weight: Tensor, policy: Policy) -> tuple[Owner, ...]:

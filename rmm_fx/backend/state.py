@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from torch import Tensor, nn
 from torch.utils.weak import WeakIdKeyDictionary
 
+from rmm_fx import _torch
 from rmm_fx.names import Names, within
 from rmm_fx.names.search import every_module, nearby_modules
 from rmm_fx.passes.describe import GraphReport
@@ -63,7 +64,8 @@ def locate(weights: Sequence[Tensor], thorough: bool) -> tuple[ModelState | None
     state = state or ModelState()
     state.searched |= searching
     for model in models:
-        _states[model] = state
+        # The wrapper that `torch.compile` returns may be gone by the time backward runs.
+        _states[model] = _states[_torch.uncompiled(model)] = state
     return state, names
 
 

@@ -75,10 +75,8 @@ class Names:
     def rule_for(self, policy: Policy, module: nn.Module, attribute: str) -> str | None:
         """The first rule that matches. Short names count for one that matches no full name."""
         full, every = (self.of_layer(module, attribute, short) for short in (False, True))
-        for pattern in policy.layers:
-            if matches(pattern, every) and (
-                matches(pattern, full) or not self._is_full(pattern, module)
-            ):
+        for pattern in policy.matching(every):
+            if matches(pattern, full) or not self._is_full(pattern, module):
                 return pattern
         return None
 
