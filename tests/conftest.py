@@ -5,6 +5,7 @@ import torch
 from hypothesis import HealthCheck, settings
 
 from rmm_fx.passes import machine
+from tests.support.graphs import capture  # noqa: F401
 
 settings.register_profile(
     "seeded",

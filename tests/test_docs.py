@@ -20,7 +20,7 @@ from benchmarks import architectures
 from rmm_fx import cli, demo
 from rmm_fx.backend import options
 from rmm_fx.sketches import table
-from tests.helpers import ROOT
+from tests.support.processes import ROOT
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 SMOL, MINI = "HuggingFaceTB/SmolLM2-135M-Instruct", "sentence-transformers/all-MiniLM-L6-v2"

@@ -11,7 +11,7 @@ from rmm_fx import Policy, globs, policy_files
 from rmm_fx.backend.options import parse_options
 from rmm_fx.policy import matches
 from rmm_fx.sketches.table import sketch_names
-from tests.helpers import ROOT
+from tests.support.processes import ROOT
 
 layer_settings = st.fixed_dictionaries(
     {},

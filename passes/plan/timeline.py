@@ -52,7 +52,7 @@ class Timeline:
         tangents = {node: nodes.nbytes(node) for node in joint.backward if node.op == "placeholder"}
         backward = live_bytes(
             list(self._backward(draft, ledger)),
-            given={**saved, **stored, **tangents},
+            given=dict([*saved.items(), *stored.items(), *tangents.items()]),
             results=[*gradients, *tangents],
             borrowed=list(map(nodes.storage, outputs)),
         )
@@ -69,7 +69,7 @@ class Timeline:
         steps: dict[Hashable, Step] = {step.key: step for step in self._steps.values()}
         for node in ledger.restored:
             steps[node] = Step(node, Kind.POINTWISE, (_Stored(node),), nodes.nbytes(node))
-        times = {}
+        times: dict[Node, int] = {}
         for group in draft.groups:
             if sketched := _sketch_steps(draft, group):
                 steps |= {step.key: step for step in sketched}

@@ -7,7 +7,7 @@ from torch import nn
 
 from benchmarks import simulated
 from rmm_fx.sketches import kernels, sampling
-from tests.helpers import rmm, through_apply
+from tests.support.interfaces import rmm, through_apply
 
 pytestmark = pytest.mark.usefixtures("sketches_pay")
 every_type = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])

@@ -3,7 +3,7 @@
 import pytest
 
 from rmm_fx.sketches import opaque
-from tests import test_kernels, test_range
+from tests.sketches import test_kernels, test_range
 
 pytestmark = pytest.mark.usefixtures("interpreter")
 

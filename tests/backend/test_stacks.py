@@ -1,0 +1,181 @@
+"""Trainer, Accelerate, PEFT and Lightning, with the real libraries."""
+
+import os
+
+import accelerate
+import lightning
+import peft
+import pytest
+import torch
+import transformers
+
+import rmm_fx
+from benchmarks import architectures
+from rmm_fx import Reason
+from rmm_fx.diagnostics.memory import saved_bytes
+from tests.support.interfaces import rmm
+from tests.support.models import DEVICE, Stack, checkpointed, randn, weights_of
+from tests.support.processes import python
+from tests.support.statistics import close, noisy_names, varies
+
+OPTIONS = {"compiler": "aot_eager", "layers": {"*.layers.0.mlp": {"sketch": "exact"}}}
+
+
+@pytest.fixture(autouse=True)
+def _forget_accelerates_global_state(monkeypatch):
+    monkeypatch.setattr(os, "environ", os.environ.copy())
+    accelerate.state.AcceleratorState._reset_state(reset_partial_state=True)
+
+
+def varying(model, loss):
+    """The parameters whose gradient differs between passes over one batch."""
+    passes = []
+    for _ in range(3):
+        model.zero_grad()
+        loss().backward()
+        passes.append({name: p.grad for name, p in model.named_parameters() if p.grad is not None})
+    return {name for name in passes[0] if varies([found[name] for found in passes])}
+
+
+def expected(model):
+    return {name for name in weights_of(model) if "layers." in name and "layers.0.mlp" not in name}
+
+
+@pytest.mark.parametrize("checkpointing", [False, True])
+def test_trainer_trains_evaluates_and_saves(tmp_path, checkpointing):
+    model, batch = architectures.build("llama", DEVICE)
+    rows = [{key: value[row].cpu() for key, value in batch.items()} for row in range(8)]
+    model.compile(backend="rmm", options=OPTIONS)
+    arguments = transformers.TrainingArguments(
+        tmp_path,
+        max_steps=5,
+        learning_rate=3e-3,
+        gradient_checkpointing=checkpointing,
+        report_to=[],
+        disable_tqdm=True,
+    )
+    trainer = transformers.Trainer(model, arguments, train_dataset=rows, eval_dataset=rows)
+    before = trainer.evaluate()["eval_loss"]
+    trainer.train()
+    assert trainer.evaluate()["eval_loss"] < before - 0.3
+    assert varying(model.train(), lambda: model(**batch).loss) == expected(model)
+
+    trainer.save_model()
+    if checkpointing:
+        load = (
+            "import sys, transformers; model = transformers.AutoModel.from_pretrained(sys.argv[1]);"
+            "print(model.norm.weight.sum().item(), 'rmm_fx' in sys.modules)"
+        )
+        total, imported = python("-c", load, tmp_path).split()
+        assert (float(total), imported) == (
+            pytest.approx(model.model.norm.weight.sum().item()),
+            "False",
+        )
+
+
+@pytest.mark.parametrize("checkpointing", [None, {"use_reentrant": False}, {"use_reentrant": True}])
+def test_accelerate_with_mixed_precision(checkpointing):
+    model, batch = architectures.build("llama", DEVICE)
+    if checkpointing:
+        model.gradient_checkpointing_enable(checkpointing)
+    model.compile(backend="rmm", options=OPTIONS)
+    prepared = accelerate.Accelerator(mixed_precision="bf16").prepare(model)
+    assert varying(model, lambda: prepared(**batch).loss) == expected(model)
+
+
+@pytest.mark.parametrize("dropout", [0.0, 0.1])
+def test_lora_sketches_adapters_from_the_first_block_and_saves_memory(dropout):
+    model, batch = architectures.build("llama", DEVICE)
+    config = peft.LoraConfig(
+        target_modules="all-linear", lora_dropout=dropout, init_lora_weights=False
+    )
+    model = peft.get_peft_model(model, config)
+    report = rmm_fx.explain(model, **batch)
+    sketched = {f"{layer.name}.weight" for layer in report.layers if layer.sketched}
+    narrow = {f"{layer.name}.weight" for layer in report.layers if layer.reason is Reason.NARROW}
+    assert sketched | narrow == {name for name, p in model.named_parameters() if p.requires_grad}
+    assert narrow
+    assert all("lora_B" in name for name in narrow)
+    compiled = rmm(model)
+    assert saved_bytes(model, lambda: compiled(**batch)) < 0.8 * report.inductor_saved_bytes
+    if not dropout:
+        assert varying(model, lambda: compiled(**batch).loss) == sketched
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_trainer_with_checkpointing_autocast_and_varying_lengths(tmp_path, lora):
+    """Trainer runs the model through Accelerate, so this covers both."""
+    model, batch = architectures.build("llama", DEVICE)
+    if lora:
+        config = peft.LoraConfig(r=32, target_modules="all-linear", init_lora_weights=False)
+        model = peft.get_peft_model(model, config)
+    model.compile(backend="rmm", options=OPTIONS)
+    rows = [
+        {key: value[row, :length].cpu() for key, value in batch.items()}
+        for length in (24, 20, 28)
+        for row in range(8)
+    ]
+    arguments = transformers.TrainingArguments(
+        tmp_path,
+        num_train_epochs=1,
+        train_sampling_strategy="sequential",
+        gradient_checkpointing=True,
+        bf16=True,
+        use_cpu=DEVICE == "cpu",
+        save_strategy="no",
+        report_to=[],
+        disable_tqdm=True,
+    )
+    transformers.Trainer(model, arguments, train_dataset=rows).train()
+    trained = {name for name in expected(model) if model.get_parameter(name).requires_grad}
+    assert len(trained) == (22 if lora else 11)
+    shorter = {key: value[:, :22].contiguous() for key, value in batch.items()}
+    assert varying(model.train(), lambda: model(**shorter, use_cache=False).loss) == trained
+
+
+class Lit(lightning.LightningModule):
+    def __init__(self, **stack):
+        super().__init__()
+        self.net, self.seen = Stack(2, **stack), []
+
+    def training_step(self, batch):
+        return self.net(batch).square().mean()
+
+    def on_before_optimizer_step(self, optimizer):
+        self.seen.append({name: p.grad.clone() for name, p in self.net.named_parameters()})
+
+    def configure_optimizers(self):
+        return torch.optim.SGD(self.parameters(), 0)
+
+
+@pytest.mark.filterwarnings("ignore:.*(num_workers|many workers)")
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize(
+    ("precision", "stack"), [("32-true", {}), ("bf16-mixed", {"call": checkpointed})]
+)
+def test_lightning(whole, precision, stack):
+    module = Lit(**stack)
+    options = {"compiler": "aot_eager", "layers": {"*.layers.0": {"sketch": "exact"}}}
+    batches = [randn(128, 16).cpu(), *[randn(200, 16).cpu()] * 2]
+    if not whole:
+        module.net.compile(backend="rmm", options=options)
+    trainer = lightning.Trainer(max_epochs=1, devices=1, barebones=True, precision=precision)
+    trainer.fit(
+        torch.compile(module, backend="rmm", options=options) if whole else module,
+        torch.utils.data.DataLoader(batches, batch_size=None),
+    )
+    _, first, second = module.seen
+    assert {name for name in first if not close(first[name], second[name])} == {
+        "layers.1.up.weight",
+        "layers.1.down.weight",
+    }
+
+
+def test_fabric():
+    model = Stack(2)
+    compiled = rmm(model, layers={"layers.0": {"sketch": "exact"}})
+    prepared = lightning.Fabric(devices=1).setup(compiled)
+    assert noisy_names(model, prepared, randn(128, 16)) == {
+        "layers.1.up.weight",
+        "layers.1.down.weight",
+    }
