@@ -10,14 +10,21 @@ from dataclasses import dataclass
 
 from rmm_fx.names import Owner
 from rmm_fx.report import Reason
+from rmm_fx.sketches import storage
 from rmm_fx.sketches.basis import Basis
-from rmm_fx.sketches.estimator import Estimator, Fixed
+from rmm_fx.sketches.estimator import Estimator, Fixed, WithinNoise
+from rmm_fx.sketches.limited import Limited
 from rmm_fx.sketches.projected import Projected
 from rmm_fx.sketches.sampled import Sampled
 from rmm_fx.sketches.table import AUTO, COUNTSKETCH, EXACT, IMPORTANCE
 
 # Above this size, an embedding is taken to be of words and not of positions.
 LARGE_VOCABULARY = 8000
+_STILL_FREED = (Reason.RATIO_ONE, Reason.NARROW, Reason.NO_GAIN, Reason.EXPERTS, Reason.CUDA_GRAPHS)
+# An input in 8 bits has a scale for each run of about this many entries.
+_RUN_LENGTHS = range(128, 15, -1)
+# Rounding may take this share of a noise limit.
+_ROUNDING_SHARE = 0.25
 
 
 @dataclass(frozen=True)
@@ -27,7 +34,7 @@ class Exact:
     @property
     def frees_input(self) -> bool:
         """Whether the input is still dropped where backward can cheaply recompute it."""
-        return self.reason in (Reason.RATIO_ONE, Reason.NARROW, Reason.NO_GAIN)
+        return self.reason in _STILL_FREED
 
 
 Gradient = Exact | Estimator
@@ -42,6 +49,8 @@ class Facts:
     head: bool = False
     complex: bool = False
     grouped: bool = False
+    batched: bool = False
+    cuda_graphs: bool = False
     replicated: bool = False
     data_dependent: bool = False
     # The most rows that any batch can have, where that is known.
@@ -58,13 +67,21 @@ class Choice:
     without_input: Estimator | None = None
     # Whether the policy names the sketch. If not, a pass may find that it does not pay.
     named: bool = False
+    # Whether the policy gives a noise limit, and not a ratio.
+    limited: bool = False
 
 
 def choose(owner: Owner, facts: Facts) -> Choice:
     settings = owner.settings
     if reason := _reason_to_be_exact(owner, facts):
-        return Choice(Exact(reason))
-    rows, basis = Fixed(settings.ratio, settings.min_rows), Basis(settings.center, settings.rank)
+        return Choice(Exact(reason), limited=settings.ratio is None and reason in _STILL_FREED)
+    basis = Basis(settings.center, settings.rank)
+    if settings.ratio is None:
+        limit = WithinNoise(float(settings.max_noise or 0), settings.min_rows)
+        named = settings.sketch == IMPORTANCE
+        stored = None if named else _rounded(limit, basis, facts.shape)
+        return Choice(Limited(limit, basis), stored, named, limited=True)
+    rows = Fixed(settings.ratio, settings.min_rows)
     if facts.grouped:
         # Centring needs each expert's column sums, which would cost another grouped matmul.
         return Choice(Sampled(rows, Basis(center=False)), named=True)
@@ -75,6 +92,18 @@ def choose(owner: Owner, facts: Facts) -> Choice:
         return Choice(Sampled(rows, basis), compact if _is_wide(facts.shape) else None)
     projected = Projected(settings.sketch, rows, basis)
     return Choice(projected, projected, named=True)
+
+
+def _rounded(limit: WithinNoise, basis: Basis, shape: tuple[int, int]) -> Limited | None:
+    """The estimator that stores its input in 8 bits, if the limit has room for that."""
+    fitting = (
+        length
+        for length in _RUN_LENGTHS
+        if shape[1] % length == 0
+        and storage.most_noise(length) <= _ROUNDING_SHARE * limit.max_noise
+    )
+    length = next(fitting, None) if _is_wide(shape) else None
+    return None if length is None else Limited(limit, basis, run_length=length)
 
 
 def _reason_to_be_exact(owner: Owner, facts: Facts) -> Reason | None:
@@ -88,6 +117,8 @@ def _reason_to_be_exact(owner: Owner, facts: Facts) -> Reason | None:
         Reason.REPLICATED: facts.replicated,
         Reason.FEW_ROWS: facts.rows is not None and facts.rows <= settings.min_rows,
         Reason.GROUPED: facts.grouped and settings.sketch not in (AUTO, IMPORTANCE),
+        Reason.EXPERTS: settings.ratio is None and (facts.grouped or facts.batched),
+        Reason.CUDA_GRAPHS: settings.ratio is None and facts.cuda_graphs,
         Reason.RATIO_ONE: settings.ratio == 1,
         Reason.NARROW: settings.sketch == AUTO and not (owner.by_rule or _is_wide(facts.shape)),
     }

@@ -16,6 +16,7 @@ from rmm_fx.passes.plan import cost
 from rmm_fx.passes.plan.decisions import Move, Peak, Plan, Recompute
 from rmm_fx.passes.plan.groups import Group
 from rmm_fx.report import LayerReport, Reason, Recomputed, Report
+from rmm_fx.sketches.estimator import Estimator, Fixed
 
 
 @dataclass(frozen=True)
@@ -92,12 +93,16 @@ def _layers(group: Group, plan: Plan, freed: int) -> Iterator[LayerReport]:
             continue
         still_saved = gradient.reads_rows and group.activation in plan.saved_for_layers
         yield dataclasses.replace(
-            report,
-            sketch=gradient.sketch,
-            ratio=gradient.rows.ratio,
+            with_estimator(report, gradient),
             rows_kept=gradient.matmul_rows.kept(rows),
             reason=Reason.INPUT_KEPT if still_saved else None,
         )
+
+
+def with_estimator(layer: LayerReport, estimator: Estimator) -> LayerReport:
+    if isinstance(estimator.rows, Fixed):
+        return dataclasses.replace(layer, sketch=estimator.sketch, ratio=estimator.rows.ratio)
+    return dataclasses.replace(layer, sketch=estimator.sketch, max_noise=estimator.rows.max_noise)
 
 
 def _recomputed(move: Move) -> Recomputed:

@@ -12,15 +12,18 @@ from rmm_fx.passes import partition
 from rmm_fx.passes.choose import Exact
 from rmm_fx.passes.describe import GraphReport, describe
 from rmm_fx.passes.find.blocks import block_boundaries
+from rmm_fx.passes.find.input_gradients import find_input_gradients
 from rmm_fx.passes.find.layers import find_layers
 from rmm_fx.passes.graph.inputs import Inputs
 from rmm_fx.passes.graph.joint import Joint, analyse
 from rmm_fx.passes.graph.normalise import normalise
 from rmm_fx.passes.plan.decisions import Plan
-from rmm_fx.passes.plan.groups import group_layers
+from rmm_fx.passes.plan.groups import group_layers, searches_that_pay
 from rmm_fx.passes.plan.ledger import Ledger
 from rmm_fx.passes.plan.planner import Budget, plan
 from rmm_fx.passes.rewrite.treatments import rewrite
+from rmm_fx.policy import Policy
+from rmm_fx.sketches.table import EXACT
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,12 @@ class Request:
 
     inputs: Inputs
     memory_budget: float | None
+    # Whether input gradients leave out the rows that have no gradient.
+    skips_rows: bool
+
+    @classmethod
+    def of(cls, inputs: Inputs, policy: Policy) -> Request:
+        return cls(inputs, policy.memory_budget, policy.ratio is None and policy.sketch != EXACT)
 
 
 @dataclass(frozen=True)
@@ -55,6 +64,7 @@ def survey(
     decided = plan(
         baseline,
         group_layers(joint, find_layers(joint), request.inputs),
+        searches_that_pay(find_input_gradients(joint) if request.skips_rows else []),
         block_boundaries(joint, baseline.saved),
         None if share is None else Budget(share * before, others),
     )
@@ -68,8 +78,9 @@ def run(
     decided, graphs, joint = found.plan, found.inductor, found.joint
     report = describe(joint, decided, found.inductor_bytes, request.memory_budget)
     exact = all(isinstance(gradient, Exact) for gradient in decided.gradients.values())
-    if decided.asked or request.memory_budget is not None or not exact:
-        saved = decided.saved | rewrite(joint, decided)
+    changed = decided.asked or decided.priced or decided.searches or not exact
+    if changed or request.memory_budget is not None:
+        saved = decided.saved | rewrite(joint, decided, request.inputs)
         joint = analyse(module, joint.forward_outputs, request.inputs)
         graphs = partition.cut(joint, saved, found.baseline, arguments, options)
     # Where shapes vary, the plan's own count is that of a large batch, scaled down.

@@ -5,6 +5,7 @@ from rmm_fx.backend.partitioner import partitioner
 from rmm_fx.diagnostics.calibration import calibrate
 from rmm_fx.diagnostics.explanation import explain
 from rmm_fx.diagnostics.noise import gradient_noise
+from rmm_fx.diagnostics.shares import rows_kept
 from rmm_fx.policy import Policy
 from rmm_fx.report import Reason, Report, RMMWarning
 from rmm_fx.sketches.table import register_sketch
@@ -20,4 +21,5 @@ __all__ = [
     "gradient_noise",
     "partitioner",
     "register_sketch",
+    "rows_kept",
 ]

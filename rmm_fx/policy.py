@@ -17,11 +17,12 @@ from typing import Any
 from rmm_fx import policy_files
 from rmm_fx.globs import GlobIndex
 from rmm_fx.globs import matches as matches
-from rmm_fx.settings import Settings
-from rmm_fx.sketches.table import sketch_names
+from rmm_fx.settings import NAMED_RATIO, Settings
+from rmm_fx.sketches.table import AUTO, EXACT, IMPORTANCE, sketch_names
 
 LAYER_KEYS = tuple(field.name for field in dataclasses.fields(Settings))
 POLICY_KEYS = (*LAYER_KEYS, "layers", "memory_budget")
+_ROW_KEYS = ("ratio", "max_noise")
 LONGEST_PATTERN = 1000
 _LONGEST_MESSAGE = 400
 
@@ -67,6 +68,13 @@ class _Rules(FrozenMap):
         return _Rules, (self._items,)
 
 
+class _Default(float):
+    """A default, told from an equal number that the user gave."""
+
+
+_MAX_NOISE = _Default(Settings.max_noise or 0)
+
+
 @dataclasses.dataclass(frozen=True, eq=False)
 class Policy:
     """The settings of every layer, and rules that override them by layer name.
@@ -75,16 +83,21 @@ class Policy:
     """
 
     sketch: str = Settings.sketch
-    ratio: float = Settings.ratio
+    ratio: float | None = None
     min_rows: int = Settings.min_rows
     center: bool = Settings.center
     rank: int = Settings.rank
     layers: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=FrozenMap)
     memory_budget: float | None = None
+    max_noise: float | None = _MAX_NOISE
 
     def __post_init__(self) -> None:
-        for key in POLICY_KEYS:
-            object.__setattr__(self, key, _CHECKS[key](key, getattr(self, key)))
+        given = {
+            key: _CHECKS[key](key, value)
+            for key, value in vars(self).items()
+            if not (key in _ROW_KEYS and (value is None or isinstance(value, _Default)))
+        }
+        vars(self).update(overridden({"sketch": AUTO, "max_noise": _MAX_NOISE}, given))
 
     def _identity(self) -> tuple[Any, ...]:
         return tuple(getattr(self, key) for key in POLICY_KEYS)
@@ -107,16 +120,27 @@ class Policy:
     def settings(self, rule: str | None = None) -> Settings:
         """The settings of a layer that `rule` matched, or that none did."""
         defaults = {key: getattr(self, key) for key in LAYER_KEYS}
-        return Settings(**{**defaults, **({} if rule is None else self.layers[rule])})
+        return Settings(**overridden(defaults, {} if rule is None else self.layers[rule]))
 
     def to_dict(self) -> dict[str, Any]:
         """The policy as plain data, with the keys of a policy file."""
-        data = dataclasses.asdict(self.settings())
+        data = {key: value for key, value in vars(self.settings()).items() if value is not None}
+        if self.max_noise is not None:
+            data["max_noise"] = float(self.max_noise)
         if self.memory_budget is not None:
             data["memory_budget"] = self.memory_budget
         if self.layers:
             data["layers"] = {pattern: dict(rule) for pattern, rule in self.layers.items()}
         return data
+
+    def under(self, options: Mapping[str, Any]) -> Policy:
+        """With `options` in the place of its own settings, and their rules ahead of its own."""
+        checked = Policy(**options)
+        given = {key: getattr(checked, key) for key, value in options.items() if value is not None}
+        later = {name: rule for name, rule in self.layers.items() if name not in checked.layers}
+        rules = {**checked.layers, **later} if checked.layers else self.layers
+        budget = options.get("memory_budget", self.memory_budget)
+        return Policy(**overridden(vars(self), {**given, "layers": rules, "memory_budget": budget}))
 
     @classmethod
     def from_dict(cls, data: Any) -> Policy:
@@ -135,6 +159,27 @@ class Policy:
         """Write a `.toml` or `.json` file that `load` reads back as an equal policy."""
         with _naming(path):
             policy_files.write(path, self.to_dict())
+
+
+def overridden(base: Mapping[str, Any], given: Mapping[str, Any]) -> dict[str, Any]:
+    """One level of settings over another. The upper one decides between a ratio and a limit."""
+    ratio, max_noise = map(given.get, _ROW_KEYS)
+    merged = {**base, **given}
+    named = given.get("sketch", AUTO) not in (AUTO, EXACT)
+    if max_noise is not None:
+        if ratio is not None:
+            raise ValueError("give ratio or max_noise, not both: a ratio fixes the number of rows")
+        if merged["sketch"] not in (AUTO, EXACT, IMPORTANCE):
+            if named:
+                raise ValueError(
+                    f"the sketch {given['sketch']!r} takes a ratio, not max_noise: it is formed "
+                    "before backward can know the noise"
+                )
+            merged["sketch"] = AUTO
+    elif ratio is None:
+        ratio = base.get("ratio") or (NAMED_RATIO if named else None)
+        max_noise = None if ratio else base.get("max_noise")
+    return merged | {"ratio": ratio, "max_noise": max_noise}
 
 
 @contextlib.contextmanager
@@ -254,7 +299,9 @@ def _rule(pattern: Any, rule: Any) -> FrozenMap:
         if any(isinstance(value, Mapping) for value in rule.values()):
             raise ValueError(f"a rule holds no tables; {policy_files.QUOTE_PATTERNS}")
         check_keys(rule, LAYER_KEYS)
-        return FrozenMap((key, _CHECKS[key](key, rule[key])) for key in LAYER_KEYS if key in rule)
+        checked = FrozenMap((k, _CHECKS[k](k, rule[k])) for k in LAYER_KEYS if k in rule)
+        overridden({"sketch": AUTO}, checked)
+        return checked
     except ValueError as error:
         raise ValueError(f"in the layers rule {_shown(pattern)}: {error}") from None
 
@@ -262,6 +309,7 @@ def _rule(pattern: Any, rule: Any) -> FrozenMap:
 _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "sketch": lambda key, value: check_choice(key, value, sketch_names()),
     "ratio": lambda key, value: _number(key, value, "a number from 1 up", lambda n: n >= 1),
+    "max_noise": lambda key, value: _number(key, value, "a number from 0 up", lambda n: n >= 0),
     "min_rows": _whole_number(1),
     "center": _flag,
     "rank": _whole_number(0),

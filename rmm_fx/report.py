@@ -20,12 +20,14 @@ class Reason(enum.StrEnum):
     RATIO_ONE = "ratio is 1"
     FEW_ROWS = "no more rows than min_rows; use a larger batch or lower min_rows"
     HEAD = "a vocabulary-sized output head; match it with a layers rule to sketch it"
-    NO_GAIN = "too small for a sketch to save time on this GPU; name a sketch to force one"
+    NO_GAIN = "too small for a sketch to save time on this device; name a sketch to force one"
     NARROW = "its input is too narrow to gain from a sketch; name a sketch to force one"
     DATA_DEPENDENT = "its row count depends on the data"
     REPLICATED = "tensor-parallel ranks each hold a copy, and their gradients must agree"
     COMPLEX = "complex layers are not sketched"
     GROUPED = "grouped experts take only the importance sketch"
+    EXPERTS = "batched and grouped experts are sampled only at a fixed ratio; give one"
+    CUDA_GRAPHS = "a CUDA graph cannot wait for a number of rows; give a ratio to sample it"
     FROZEN = "frozen, so it has no weight gradient"
     NO_BATCH = "its input comes from parameters alone, as learned queries do, and not from a batch"
     MIXED_WEIGHT = "its weight is combined with an input before the matmul; make a mask a buffer"
@@ -48,10 +50,12 @@ class LayerReport:
     bytes_freed: int = 0
     flops: int = 0
     reason: Reason | None = None
+    # If this is set, each step chooses its rows: `ratio` is then 1, and `rows_kept` the most.
+    max_noise: float | None = None
 
     @property
     def sketched(self) -> bool:
-        return self.ratio > 1
+        return self.ratio > 1 or self.max_noise is not None
 
 
 @dataclass(frozen=True)
@@ -102,7 +106,7 @@ class Report:
                 layer.name,
                 f"{layer.shape[0]} x {layer.shape[1]}",
                 layer.sketch,
-                f"{layer.rows_kept} / {layer.rows}" if layer.rows else "",
+                _rows_kept(layer),
                 format_bytes(layer.bytes_freed) if layer.bytes_freed else "",
                 layer.reason or "",
             )
@@ -120,6 +124,12 @@ class Report:
             f"Predicted peak: {format_bytes(self.peak_bytes)} above the weights, gradients included"
         )
         return "\n\n".join(filter(None, [*parts, self.missed_budget]))
+
+
+def _rows_kept(layer: LayerReport) -> str:
+    if layer.max_noise is not None:
+        return f"noise <= {layer.max_noise:g}"
+    return f"{layer.rows_kept} / {layer.rows}" if layer.rows else ""
 
 
 def format_bytes(count: float) -> str:

@@ -15,6 +15,8 @@ class Weight:
     owners: tuple[Owner, ...]
     # Whether tensor-parallel ranks each hold a copy of it.
     replicated: bool = False
+    # Its label in `sketches.meters`, if that is not its position among the inputs.
+    label: int | None = None
 
 
 @dataclass(frozen=True)

@@ -42,7 +42,19 @@ def insert(
                 assert node.op == "call_function", f"cannot copy {node.format_node()}"
                 copies[node] = graph.node_copy(node, copies.__getitem__)
                 copies[node].meta.update(meta)
+                copies[node] = _merged(copies[node]) if meta is BACKWARD else copies[node]
     return nest_results[0](copies[node] for node in _torch.flatten(traced.output_node().args)[0])
+
+
+def _merged(new: Node) -> Node:
+    """A layer's two gradients both measure the rows of `Y`, which one kernel can do."""
+    measures = _torch.operator_name(new) in ("abs", "amax")
+    for other in nodes.source(new).users if measures else ():
+        alike = (other.target, other.args, other.kwargs) == (new.target, new.args, new.kwargs)
+        if other is not new and alike and BACKWARD.items() <= other.meta.items():
+            new.graph.erase_node(new)
+            return other
+    return new
 
 
 def _any_tensor(graph: fx.Graph) -> Tensor:

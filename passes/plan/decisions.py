@@ -12,6 +12,7 @@ from rmm_fx.passes.choose import Gradient
 from rmm_fx.passes.plan.groups import Group
 from rmm_fx.passes.plan.ledger import Recipe
 from rmm_fx.sketches.estimator import Estimator
+from rmm_fx.sketches.live_rows import Payoff
 
 
 @dataclass(frozen=True)
@@ -89,6 +90,8 @@ class Plan:
     """All that is decided for a joint graph. It is final before the first edit."""
 
     gradients: Mapping[Group, Gradient]
+    # The input-gradient matmuls that search for rows with no gradient, and leave them out.
+    searches: Mapping[Node, Payoff]
     treatments: Mapping[Node, Treatment]
     # The nodes that backward reads as they are, and those that it runs again.
     saved: frozenset[Node]

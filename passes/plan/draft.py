@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy
 import dataclasses
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from torch.fx import Node
 
@@ -15,6 +15,7 @@ from rmm_fx.passes.graph import nodes
 from rmm_fx.passes.plan.decisions import Move, Treatment
 from rmm_fx.passes.plan.groups import Group
 from rmm_fx.passes.plan.ledger import Ledger, Recipe
+from rmm_fx.sketches.live_rows import Payoff
 
 _SEED_BYTES = 8
 
@@ -22,7 +23,10 @@ _SEED_BYTES = 8
 class Draft:
     """It starts from `baseline`, which is what backward uses under Inductor."""
 
-    def __init__(self, baseline: Ledger, groups: Sequence[Group]) -> None:
+    def __init__(
+        self, baseline: Ledger, groups: Sequence[Group], searches: Mapping[Node, Payoff]
+    ) -> None:
+        self.searches = searches
         self.joint, self.baseline, self.groups = baseline.joint, baseline, groups
         self.treatments: dict[Node, Treatment] = {}
         # Nodes that no recipe may run again.
@@ -36,7 +40,7 @@ class Draft:
         # Inductor may save a padded copy of an input; here the input itself takes its place.
         unheld = {node for node in self.readers if not baseline.holds(node)}
         self.ledger = baseline.using(baseline.saved | unheld, self._gradient_nodes, self.readers)
-        sketched = [g for g in groups if not isinstance(g.choice.with_input, Exact)]
+        sketched = [group for group in groups if group.may_draw]
         seeds = _SEED_BYTES * len({nodes.value(group.activation).device for group in sketched})
         self.bytes = self.ledger.bytes + seeds
 

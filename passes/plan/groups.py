@@ -12,14 +12,15 @@ from torch.fx import Node
 from rmm_fx import _torch
 from rmm_fx._torch import operator_name
 from rmm_fx.names import Owner, nearest_caller
-from rmm_fx.passes import machine
+from rmm_fx.passes import machine, payoff
 from rmm_fx.passes.choose import Choice, Exact, Facts, Gradient, choose, is_head
 from rmm_fx.passes.find.layers import Layer
 from rmm_fx.passes.graph import nodes
 from rmm_fx.passes.graph.inputs import Inputs, Weight
 from rmm_fx.passes.graph.joint import Joint
 from rmm_fx.report import Reason
-from rmm_fx.sketches.estimator import Estimator, summary_bytes
+from rmm_fx.sketches.estimator import Estimator, Fixed, summary_bytes
+from rmm_fx.sketches.live_rows import CHUNK_ROWS, Payoff
 
 # Where the row count varies, this batch says little of the next: these stand in for it.
 _LARGE_BATCH, _HUGE_BATCH = 2**14, 2**26
@@ -43,20 +44,27 @@ class Group:
         gradient = self.choice.with_input
         return not isinstance(gradient, Exact) or gradient.frees_input
 
+    @property
+    def may_draw(self) -> bool:
+        return not isinstance(self.choice.with_input, Exact) or bool(self.choice.without_input)
+
+    @property
+    def exact_seconds(self) -> float:
+        speed = machine.machine_for(nodes.value(self.layers[0].gradient)).flops
+        return sum(layer.flops for layer in self.layers) / speed
+
     def seconds_saved(self, gradient: Gradient) -> float:
         """By the shorter matmuls."""
         if isinstance(gradient, Exact):
             return 0
-        speed = machine.machine_for(nodes.value(self.layers[0].gradient)).flops
-        flops = sum(layer.flops for layer in self.layers)
-        return flops * (1 - 1 / gradient.matmul_rows.ratio) / speed
+        return self.exact_seconds * (1 - 1 / gradient.matmul_rows.ratio)
 
     def pays(self, estimator: Estimator) -> bool:
         """Whether sampling takes less time than it saves. On a CPU it is taken to."""
         x = self.layers[0].activation
         y_bytes = sum(nodes.nbytes(layer.output_grad.node) for layer in self.layers)
         summed_anyway = all(layer.bias_gradients for layer in self.layers)
-        gathered = 2 * (nodes.nbytes(x.node) + y_bytes) / estimator.rows.ratio
+        gathered = 2 * (nodes.nbytes(x.node) + y_bytes) / estimator.matmul_rows.ratio
         growth = 1 if isinstance(x.rows, int) else max(1, _LARGE_BATCH / _torch.hint(x.rows))
         device = machine.machine_for(nodes.value(x.node))
         spent = device.moving(
@@ -76,7 +84,10 @@ class Group:
         first = self.layers[0]
         rows = estimator.matmul_rows.kept(_torch.hint(first.activation.rows)) * first.experts
         width = first.activation.width + sum(layer.output_grad.width for layer in self.layers)
-        return rows * width * nodes.value(first.gradient).element_size()
+        like = nodes.value(first.gradient)
+        if not isinstance(estimator.rows, Fixed) and like.is_cpu and like.element_size() > 2:
+            rows = min(rows, CHUNK_ROWS)
+        return rows * width * like.element_size()
 
 
 def group_layers(joint: Joint, layers: Sequence[Layer], inputs: Inputs) -> list[Group]:
@@ -92,6 +103,8 @@ def group_layers(joint: Joint, layers: Sequence[Layer], inputs: Inputs) -> list[
             head=layer.weight in embedded or (layer.last and is_head(layer.shape, vocabularies)),
             complex=nodes.value(layer.gradient).is_complex(),
             grouped=layer.offsets is not None,
+            batched=operator_name(layer.gradient) == "bmm",
+            cuda_graphs=_in_cuda_graphs(layer.gradient),
             replicated=weight.replicated,
             data_dependent=_torch.depends_on_data(rows),
             rows=_torch.upper_bound(rows),
@@ -102,6 +115,27 @@ def group_layers(joint: Joint, layers: Sequence[Layer], inputs: Inputs) -> list[
         else:
             groups.append(Group((layer,), facts, choice))
     return [_unless_too_small(group) for group in groups]
+
+
+def searches_that_pay(input_gradients: Sequence[Node]) -> dict[Node, Payoff]:
+    """The input gradients that are to leave out the rows with no gradient."""
+    found = {}
+    for node in input_gradients:
+        y, weight = nodes.matrices(node)
+        outputs, inputs = nodes.shape(weight)
+        rows = _typical(nodes.value(y).shape[0])
+        pays = payoff.of_input_gradient(rows, inputs, outputs, nodes.value(node))
+        if pays and not _in_cuda_graphs(node):
+            found[node] = pays
+    return found
+
+
+def _typical(rows: int) -> int:
+    return rows if isinstance(rows, int) else max(_torch.hint(rows), _LARGE_BATCH)
+
+
+def _in_cuda_graphs(node: Node) -> bool:
+    return nodes.value(node).is_cuda and _torch.captures_cuda_graphs()
 
 
 def _owner(layer: Layer, weight: Weight) -> Owner:
@@ -124,7 +158,12 @@ def _can_join(group: Group, layer: Layer, choice: Choice) -> bool:
 
 
 def _unless_too_small(group: Group) -> Group:
-    gradient = group.choice.with_input
+    gradient, first = group.choice.with_input, group.layers[0]
+    if group.choice.limited:
+        rows, outputs = _typical(first.activation.rows), [layer.shape[0] for layer in group.layers]
+        like = nodes.value(first.gradient)
+        tuned = payoff.tuned(group.choice, rows, first.activation.width, outputs, like)
+        return dataclasses.replace(group, choice=tuned)
     if group.choice.named or isinstance(gradient, Exact) or group.pays(gradient):
         return group
     return dataclasses.replace(group, choice=Choice(Exact(Reason.NO_GAIN)))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from torch.fx import Node
@@ -16,9 +16,12 @@ from rmm_fx.passes.plan.groups import Group
 from rmm_fx.passes.plan.ledger import Ledger
 from rmm_fx.passes.plan.queue import Queue, best_move
 from rmm_fx.passes.plan.timeline import Timeline
+from rmm_fx.sketches.live_rows import Payoff
 
 # With no budget, this share of the time that sketching saves goes to further moves.
 SPARE_TIME = 0.08
+# What a noise limit saves is not known in advance. This is a share of the exact gradients' time.
+SPARE_TIME_UNDER_A_LIMIT = 0.06
 # A tensor is not worth a kernel below this share of the average one: by default, and for a budget.
 _NEGLIGIBLE, _NEGLIGIBLE_FOR_BUDGET = 1 / 16, 1 / 256
 # The peak is predicted after each round of moves, which frees this share of the saved bytes. So a
@@ -36,10 +39,14 @@ class Budget:
 
 
 def plan(
-    baseline: Ledger, groups: Sequence[Group], boundaries: list[Node], budget: Budget | None
+    baseline: Ledger,
+    groups: Sequence[Group],
+    searches: Mapping[Node, Payoff],
+    boundaries: list[Node],
+    budget: Budget | None,
 ) -> Plan:
     """`baseline` is what backward uses under Inductor."""
-    draft = Draft(unchained(baseline, boundaries), groups)
+    draft = Draft(unchained(baseline, boundaries), groups, searches)
     timeline, order = Timeline(draft.joint), draft.joint.order
     asked = []
     for node in draft.joint.sorted(draft.ledger.saved - draft.ledger.free):
@@ -60,7 +67,12 @@ def plan(
 
 def _use_spare_time(queue: Queue, tail: int) -> list[Move]:
     draft = queue.draft
-    spare = SPARE_TIME * sum(group.seconds_saved(draft.gradient(group)) for group in draft.groups)
+    spare = sum(
+        SPARE_TIME_UNDER_A_LIMIT * group.exact_seconds
+        if group.choice.limited
+        else SPARE_TIME * group.seconds_saved(draft.gradient(group))
+        for group in draft.groups
+    )
     while spare > 0 and (move := queue.pop()):
         if move.seconds <= spare and draft.joint.order[move.activation] <= tail:
             queue.make(move)
@@ -106,6 +118,7 @@ def _finished(draft: Draft, asked: list[Move], priced: list[Move], timeline: Tim
     treatments |= {node: Copy(stored_bytes=nodes.nbytes(node)) for node in copied}
     return Plan(
         {group: draft.gradient(group) for group in draft.groups},
+        draft.searches,
         {node: treatments[node] for node in joint.sorted(treatments)},
         frozenset(ledger.saved - copied),
         frozenset(ledger.recomputed),

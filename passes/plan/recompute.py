@@ -40,6 +40,7 @@ def for_layers(draft: Draft, activation: Node) -> Iterator[Move]:
 
     # With a summary from forward, backward need compute only the rows that it draws.
     summaries = {g: e for g, e in gradients.items() if not isinstance(e, Exact) and e.reads_rows}
+    summaries = {group: e for group, e in summaries.items() if group.summary_bytes(e)}
     stored = sum(group.summary_bytes(estimator) for group, estimator in summaries.items())
     if stored >= size - recipe.extra_bytes:
         summaries, stored = {}, 0

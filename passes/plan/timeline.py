@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Hashable, Iterator, Mapping
+from collections.abc import Collection, Hashable, Iterator, Mapping
 from typing import NamedTuple
 
 from torch.fx import Node
@@ -78,7 +78,7 @@ class Timeline:
                 times |= dict.fromkeys(gradients, max(map(order.__getitem__, gradients)))
 
         done: set[Hashable] = set(ledger.saved)
-        for node in self._scheduled(times):
+        for node in self._scheduled(times, draft.searches):
             needed, waiting = [], list[Hashable]([node])
             while waiting:
                 if (key := waiting.pop()) not in done and key in steps:
@@ -88,11 +88,12 @@ class Timeline:
             # A draw has no place in the graph yet, and comes just before the gradient.
             yield from sorted(needed, key=lambda step: order.get(step.key, order[node] - 0.5))
 
-    def _scheduled(self, delayed: Mapping[Node, int]) -> list[Node]:
+    def _scheduled(self, delayed: Mapping[Node, int], unfused: Collection[Node]) -> list[Node]:
         """Backward's own nodes in their order, if the `delayed` ones run at these positions."""
         joint, times = self._joint, dict[Node, int]()
         for node in joint.sorted(joint.backward):
-            own = delayed.get(node, joint.order[_sum_fused_with(node) or node])
+            fused = None if node in unfused else _sum_fused_with(node)
+            own = delayed.get(node, joint.order[fused or node])
             times[node] = max([own, *(times.get(n, 0) for n in node.all_input_nodes)])
         return sorted(times, key=times.__getitem__)
 

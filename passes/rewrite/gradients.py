@@ -7,7 +7,7 @@ after     out = mm(x, w.T)                left, right = factorise(summary, y, ro
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import torch
@@ -23,6 +23,9 @@ from rmm_fx.passes.plan.groups import Group
 from rmm_fx.passes.rewrite.rows import RowProgram, row_program
 from rmm_fx.passes.rewrite.seeds import Draw
 from rmm_fx.sketches.estimator import Estimator
+from rmm_fx.sketches.factors import Factors, Products
+from rmm_fx.sketches.live_rows import Payoff, input_gradient
+from rmm_fx.sketches.sizes import peaks
 
 
 def as_rows(matrix: Tensor, transposed: bool) -> Tensor:
@@ -32,9 +35,14 @@ def as_rows(matrix: Tensor, transposed: bool) -> Tensor:
 
 
 def weight_gradient(
-    layer: Layer, left: Tensor, right: Tensor, offsets: Tensor | None, drawn: Tensor | None = None
+    layer: Layer, factors: Factors | Products, index: int, offsets: Tensor | None
 ) -> Tensor:
-    """`left.T @ right` in the form that the graph wants it. `offsets` count rows before a draw."""
+    """One layer's estimate in the form that the graph wants it. `offsets` count all the rows."""
+    if isinstance(factors, Products):
+        return (
+            factors.gradients[index].T.contiguous() if layer.flipped else factors.gradients[index]
+        )
+    left, right, drawn = factors.lefts[index], factors.right, factors.drawn
     if layer.flipped:
         left, right = right, left
     if offsets is not None:
@@ -66,6 +74,7 @@ def replace_gradients(
     summary: dict[str, Node] | None,
     draw: Draw,
     whole: Collection[Node],
+    labels: Sequence[int],
 ) -> None:
     """`summary` is forward's, if it saved one. Backward has all rows of the `whole` nodes."""
     first = group.layers[0]
@@ -73,7 +82,7 @@ def replace_gradients(
     program = RowProgram(x.node, (), (x.node,))
     if summary is None:
         summary = insert_summary(group, estimator, draw.in_backward, draw.stream, last, BACKWARD)
-    elif not x.transposed and nodes.value(first.gradient).dim() == 2:
+    elif summary and not x.transposed and nodes.value(first.gradient).dim() == 2:
         program = row_program(x.node, whole)
 
     def gradients(summary: Any, ys: Any, leaves: Any, seed: Tensor, offsets: Any) -> Any:
@@ -83,14 +92,12 @@ def replace_gradients(
         ]
         leaves = leaves if program.steps else [as_rows(leaves[0], x.transposed)]
         factors = estimator.factorise(
-            summary, ys, lambda drawn: program.run(leaves, drawn), seed, draw.stream
+            summary, ys, lambda drawn: program.run(leaves, drawn), seed, draw.stream, labels
         )
         ends = offsets[0] if offsets else None
         results = []
         for index, layer in enumerate(group.layers):
-            gradient = weight_gradient(
-                layer, factors.lefts[index], factors.right, ends, factors.drawn
-            )
+            gradient = weight_gradient(layer, factors, index, ends)
             results.append(_shaped_like(gradient, nodes.value(layer.gradient)))
             if factors.column_sums is not None:
                 wanted = map(nodes.value, layer.bias_gradients)
@@ -108,6 +115,17 @@ def replace_gradients(
     replaced = [n for layer in group.layers for n in (layer.gradient, *layer.bias_gradients * sums)]
     for old, new in zip(replaced, results, strict=True):
         old.replace_all_uses_with(new)
+
+
+def skip_dead_rows(matmul: Node, payoff: Payoff) -> None:
+    """Have an input gradient leave out the rows that have no gradient."""
+    (result,) = insert(
+        lambda y, weight: [input_gradient(y, weight, peaks(y), *payoff)],
+        nodes.matrices(matmul),
+        matmul,
+        BACKWARD,
+    )
+    matmul.replace_all_uses_with(result)
 
 
 def _shaped_like(gradient: Tensor, wanted: Tensor) -> Tensor:

@@ -25,7 +25,7 @@ class RowProgram:
     steps: tuple[Node, ...]
     leaves: tuple[Node, ...]
 
-    def run(self, values: Sequence[Tensor], drawn: Tensor) -> Tensor:
+    def run(self, values: Sequence[Tensor], drawn: Tensor | slice) -> Tensor:
         """The drawn rows of the result, given the whole of each leaf."""
         whole = dict(zip(self.leaves, values, strict=True))
         rows: dict[Node, Tensor] = {}
@@ -82,7 +82,7 @@ def _same_rows(a: Node, b: Node) -> bool:
     return nodes.same_sizes(nodes.value(a).shape[:-1], nodes.value(b).shape[:-1])
 
 
-def _gather(leaf: Tensor, like: Node, drawn: Tensor) -> Tensor:
+def _gather(leaf: Tensor, like: Node, drawn: Tensor | slice) -> Tensor:
     if leaf.dim() == 0:
         return leaf
     flat = leaf.reshape(-1, leaf.shape[-1])

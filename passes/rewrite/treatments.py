@@ -10,11 +10,12 @@ from torch.fx import Node
 
 from rmm_fx import _torch
 from rmm_fx.passes.choose import Exact
+from rmm_fx.passes.graph.inputs import Inputs
 from rmm_fx.passes.graph.insert import FORWARD, insert
 from rmm_fx.passes.graph.joint import Joint
 from rmm_fx.passes.plan.decisions import Copy, Plan, Recompute, Save, Summarise, Treatment
 from rmm_fx.passes.plan.groups import Group
-from rmm_fx.passes.rewrite.gradients import insert_summary, replace_gradients
+from rmm_fx.passes.rewrite.gradients import insert_summary, replace_gradients, skip_dead_rows
 from rmm_fx.passes.rewrite.seeds import Draw, insert_seeds
 
 
@@ -26,7 +27,7 @@ class Stored:
     summaries: Mapping[Group, dict[str, Node]] = field(default_factory=dict)
 
 
-def rewrite(joint: Joint, plan: Plan) -> set[Node]:
+def rewrite(joint: Joint, plan: Plan, inputs: Inputs) -> set[Node]:
     """Returns the new nodes that forward must save."""
     sketched = {g: e for g, e in plan.gradients.items() if not isinstance(e, Exact)}
     draws = insert_seeds(joint, list(sketched), plan.recomputed)
@@ -40,7 +41,11 @@ def rewrite(joint: Joint, plan: Plan) -> set[Node]:
     # A tensor that backward computes whole for other reasons is gathered, not computed again.
     whole = plan.saved | {move.activation for move in plan.priced}
     for group, estimator in sketched.items():
-        replace_gradients(joint, group, estimator, summaries.get(group), draws[group], whole)
+        labels = [inputs.trainable[layer.weight].label or layer.weight for layer in group.layers]
+        summary = summaries.get(group)
+        replace_gradients(joint, group, estimator, summary, draws[group], whole, labels)
+    for matmul, payoff in plan.searches.items():
+        skip_dead_rows(matmul, payoff)
     _torch.sort_topologically(joint.graph)
     joint.graph.eliminate_dead_code()
     return saved

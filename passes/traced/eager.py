@@ -11,14 +11,18 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from rmm_fx import _torch
-from rmm_fx.passes.choose import Exact, Gradient
+from rmm_fx.passes import payoff
+from rmm_fx.passes.choose import Choice, Exact, Gradient
 from rmm_fx.passes.traced.calls import is_hooked
 from rmm_fx.passes.traced.producers import Rebuild
 from rmm_fx.policy import Policy
 from rmm_fx.report import Reason, RMMWarning
+from rmm_fx.sketches import meters
 from rmm_fx.sketches.basis import Summary
 from rmm_fx.sketches.estimator import Estimator, TakeRows
+from rmm_fx.sketches.live_rows import input_gradient
 from rmm_fx.sketches.randomness import pinned_seed, seed_from_bytes, seed_to_bytes
+from rmm_fx.sketches.sizes import peaks
 
 
 class SketchedLinears(nn.Module):
@@ -30,7 +34,7 @@ class SketchedLinears(nn.Module):
     def __init__(
         self,
         policy: Policy,
-        gradient: Gradient,
+        choice: Choice,
         stream: int,
         transposed: tuple[bool, ...],
         branches: tuple[tuple[int, ...], ...],
@@ -38,9 +42,14 @@ class SketchedLinears(nn.Module):
         rebuild: Rebuild | None,
     ) -> None:
         super().__init__()
-        self.policy, self.gradient, self.stream = policy, gradient, stream
+        self.policy, self.choice, self.stream = policy, choice, stream
         self.transposed, self.branches = transposed, branches
         self.held, self.rebuild = held, rebuild
+
+    @property
+    def gradient(self) -> Gradient:
+        """For a batch that is large enough."""
+        return self.choice.without_input or self.choice.with_input
 
     def extra_repr(self) -> str:
         return repr(self.gradient)
@@ -68,16 +77,26 @@ class SketchedLinears(nn.Module):
         if obstacle and not exact and not torch.compiler.is_compiling():
             warnings.warn(f"rmm-fx: some layers stay exact: {obstacle}", RMMWarning, stacklevel=1)
         min_rows = 0 if isinstance(self.gradient, Exact) else self.gradient.rows.min_rows
+        labels = [] if torch.compiler.is_compiling() else [meters.watch(w) for w, _ in parameters]
+        if training and labels:
+            rows = 0 if obstacle else x.numel() // max(x.shape[-1], 1)
+            fixed = 0 if isinstance(self.gradient, Exact) else self.gradient.matmul_rows.kept(rows)
+            meters.note(labels, fixed / rows if fixed else 1)
         if obstacle or not training or x.numel() <= min_rows * x.shape[-1]:
             return tuple(
                 layer(x) if hooked and layer is not None else functional.linear(x, weight, bias)
                 for layer, weight, bias in zip(layers, weights, biases, strict=True)
             )
         rebuilds = self.rebuild and self.rebuild.fits(sources, x) and not _any_hooked(between)
-        return self._sketched(x, weights, biases, sources if rebuilds else ())
+        return self._sketched(x, weights, biases, sources if rebuilds else (), labels)
 
     def _sketched(
-        self, x: Tensor, weights: list[Tensor], biases: list[Any], sources: tuple[Any, ...]
+        self,
+        x: Tensor,
+        weights: list[Tensor],
+        biases: list[Any],
+        sources: tuple[Any, ...],
+        labels: list[int],
     ) -> tuple[Tensor, ...]:
         """With no `sources`, the input is not rebuilt."""
         rows, device = x.reshape(-1, x.shape[-1]), x.device.type
@@ -89,19 +108,22 @@ class SketchedLinears(nn.Module):
         # Autograd holds the input itself, not a copy that a reshape or a cast had to make.
         held = self.held and x.requires_grad and x.is_contiguous() and rows.dtype == x.dtype
         rebuild = self.rebuild if sources else None
-        gradient, summary = self.gradient, {}
+        sizes = len(rows), rows.shape[1], [len(weight) for weight in weights]
+        choice = payoff.tuned(self.choice, *sizes, rows) if self.choice.limited else self.choice
+        gradient, summary = choice.without_input or choice.with_input, {}
         outputs = {}
         with torch.autocast(device, enabled=False):
             # A summary in forward pays only if it lets the input go.
             if not (isinstance(gradient, Exact) or held or (gradient.reads_rows and not sources)):
                 summary = gradient.summarise(rows.detach(), seed, self.stream)
-            recipe = gradient, self.stream, rebuild, tuple(summary)
             saved: list[Tensor | None] = [seed_to_bytes(seed), *summary.values()]
             saved += [None if source is None else source.detach() for source in sources]
             # A node of autograd's for each branch, so that backward through one leaves the others.
             for branch in self.branches:
                 own = [weights[index] for index in branch], [biases[index] for index in branch]
                 if any(weight.requires_grad for weight in own[0]):
+                    named = [labels[index] for index in branch if labels]
+                    recipe = gradient, self.stream, rebuild, tuple(summary), choice.limited, named
                     results = _Linears.apply(recipe, len(branch), rows, *own[0], *own[1], *saved)
                 else:
                     results = [functional.linear(rows, *pair) for pair in zip(*own, strict=True)]
@@ -139,7 +161,7 @@ class _Linears(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, recipe: Any, count: int, x: Tensor, *rest: Any) -> tuple[Tensor, ...]:
-        _, _, rebuild, summary_keys = recipe
+        _, _, rebuild, summary_keys, *_ = recipe
         weights, biases, saved = rest[:count], rest[count : 2 * count], rest[2 * count :]
         ctx.save_for_backward(*weights, *saved, *(() if rebuild or summary_keys else (x,)))
         ctx.recipe, ctx.input_count = recipe, len(rest)
@@ -150,7 +172,7 @@ class _Linears(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        gradient, stream, rebuild, summary_keys = ctx.recipe
+        gradient, stream, rebuild, summary_keys, limited, labels = ctx.recipe
         count, tensors = len(output_grads), ctx.saved_tensors
         weights, seed, rest = tensors[:count], seed_from_bytes(tensors[count]), tensors[count + 1 :]
         summary = dict(zip(summary_keys, rest, strict=False))
@@ -174,12 +196,11 @@ class _Linears(torch.autograd.Function):
                 elif trained:
                     summary = summary or gradient.summarise(stored[0], seed, stream)
                     weight_grads, sums = _estimate(
-                        gradient, summary, trained, take_rows, seed, stream
+                        gradient, summary, trained, take_rows, seed, stream, labels
                     )
             input_grad = None
             for index, y in ys.items() if wants_input else ():
-                weight = weights[index]
-                input_grad = y @ weight if input_grad is None else input_grad.addmm_(y, weight)
+                input_grad = _plus_product(input_grad, y, weights[index], limited)
         if torch.is_grad_enabled():
             # Under create_graph, the other gradients can be differentiated again; these cannot.
             sums = {}
@@ -193,6 +214,15 @@ class _Linears(torch.autograd.Function):
         return (None, None, input_grad, *found, *[None] * (ctx.input_count - 2 * count))
 
 
+def _plus_product(total: Tensor | None, y: Tensor, weight: Tensor, skips_rows: bool) -> Tensor:
+    """`total + y @ weight`. The operator that skips rows cannot be differentiated."""
+    skips_rows &= not torch.is_grad_enabled()
+    if skips_rows and (pays := payoff.of_input_gradient(len(y), weight.shape[1], len(weight), y)):
+        product = input_gradient(y, weight, peaks(y), *pays)
+        return product if total is None else total.add_(product)
+    return y @ weight if total is None else total.addmm_(y, weight)
+
+
 def _estimate(
     estimator: Estimator,
     summary: Summary,
@@ -200,6 +230,7 @@ def _estimate(
     take_rows: TakeRows,
     seed: Tensor,
     stream: int,
+    labels: Sequence[int],
 ) -> tuple[dict[int, Tensor], dict[int, Tensor]]:
     """Each layer's weight gradient; and its bias gradient, where that comes for free."""
     weight_grads: dict[int, Tensor] = {}
@@ -209,10 +240,10 @@ def _estimate(
     for start in range(0, len(indices), most):
         sharers = indices[start : start + most]
         ys = [output_grads[index] for index in sharers]
-        factors = estimator.factorise(summary, ys, take_rows, seed, stream)
+        named = [labels[index] for index in sharers if labels]
+        factors = estimator.factorise(summary, ys, take_rows, seed, stream, named)
         sums.update(zip(sharers, factors.column_sums or (), strict=False))
-        for index, left in zip(sharers, factors.lefts, strict=True):
-            weight_grads[index] = left.T @ factors.right
+        weight_grads.update(zip(sharers, factors.gradients, strict=True))
     return weight_grads, sums
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections import defaultdict
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -10,7 +11,8 @@ from torch import fx
 from torch.fx import Node
 
 from rmm_fx.names import Names, matrix_parameters, nearest_caller
-from rmm_fx.passes.choose import Choice, Exact, Facts, Gradient, choose, is_head
+from rmm_fx.passes.choose import Choice, Exact, Facts, choose, is_head
+from rmm_fx.passes.describe import with_estimator
 from rmm_fx.passes.graph import nodes
 from rmm_fx.passes.traced.calls import (
     LinearCall,
@@ -32,7 +34,7 @@ class Group:
     """Calls that read one input, and share what is saved of it."""
 
     calls: tuple[LinearCall, ...]
-    gradient: Gradient
+    choice: Choice
     origin: Origin
     # Positions in `calls`. Backward reaches the calls of one branch together, or not at all.
     branches: tuple[tuple[int, ...], ...]
@@ -91,7 +93,7 @@ def _choices(
         if isinstance(gradient, Exact):
             yield call, choice, LayerReport(owner.name, shape, reason=gradient.reason)
         else:
-            yield call, choice, LayerReport(owner.name, shape, gradient.sketch, gradient.rows.ratio)
+            yield call, choice, with_estimator(LayerReport(owner.name, shape), gradient)
 
 
 def _not_found(module: fx.GraphModule, calls: list[LinearCall], names: Names) -> list[LayerReport]:
@@ -112,8 +114,9 @@ def _group(
     calls: list[LinearCall], choice: Choice, origin: Origin, exits: dict[Node, Node]
 ) -> Group:
     at_hand = origin.held or origin.rebuild is not None
-    gradient = choice.with_input if at_hand else choice.without_input or choice.with_input
-    if not (isinstance(gradient, Exact) or gradient.reads_rows):
+    if at_hand:
+        choice = dataclasses.replace(choice, without_input=None)
+    if not (isinstance(choice.with_input, Exact) or choice.with_input.reads_rows):
         origin = Origin(held=origin.held)
 
     branches = defaultdict(list)
@@ -125,9 +128,7 @@ def _group(
         if node.op == "call_module":
             between.append(str(node.target))
         node = node.next
-    return Group(
-        tuple(calls), gradient, origin, tuple(map(tuple, branches.values())), tuple(between)
-    )
+    return Group(tuple(calls), choice, origin, tuple(map(tuple, branches.values())), tuple(between))
 
 
 def _mutation_epochs(module: fx.GraphModule) -> dict[Node, int]:

@@ -46,7 +46,7 @@ def rewrite(module: fx.GraphModule, plan: Plan, policy: Policy) -> None:
         name = f"rmm_{group.calls[0].node.name}"
         replacement = SketchedLinears(
             policy,
-            group.gradient,
+            group.choice,
             stream,
             transposed=tuple(call.transposed for call in group.calls),
             branches=group.branches,

@@ -84,10 +84,11 @@ def modules_being_called() -> Iterator[torch.nn.Module]:
         frame = frame.f_back
 
 
-def fsdp_shards(module: torch.nn.Module) -> list[torch.Tensor]:
-    """The sharded form of each parameter that `fully_shard(module)` manages."""
+def fsdp_pairs(module: torch.nn.Module) -> list[tuple[torch.Tensor, Any]]:
+    """Each parameter that `fully_shard(module)` manages: sharded, and gathered once it has been."""
     if not isinstance(module, need("distributed.fsdp", "FSDPModule")):
         return []
     state = module._get_fsdp_state()
     groups = getattr(state, "_fsdp_param_groups", None) or [state._fsdp_param_group]
-    return [entry.sharded_param for group in groups if group for entry in group.fsdp_params]
+    entries = [entry for group in groups if group for entry in group.fsdp_params]
+    return [(entry.sharded_param, getattr(entry, "_unsharded_param", None)) for entry in entries]

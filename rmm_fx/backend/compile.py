@@ -50,7 +50,7 @@ def prepare(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Optio
     guard_rules(graph, values, inputs, options.policy)
     if _is_differentiated(values):
         captured.run(graph)
-    return Request(inputs, options.policy.memory_budget)
+    return Request.of(inputs, options.policy)
 
 
 def compile_and_report(
@@ -99,6 +99,6 @@ def _context(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Opti
             [getattr(value, "requires_grad", None) for value in example_inputs],
             [torch.is_autocast_enabled(d) and torch.get_autocast_dtype(d) for d in ("cpu", "cuda")],
             (torch.is_grad_enabled(), _torch.torch_memory_budget(), torch.__version__),
-            (options.compiler, speeds),
+            (options.compiler, options.inductor.get("triton.cudagraphs"), speeds),
         )
     )

@@ -31,14 +31,7 @@ def parse_options(mode: str | None = None, options: Mapping[str, Any] | None = N
         raise ValueError("custom_partitioner_fn cannot be set: the rmm backend is a partitioner")
 
     base = as_policy(given.pop("policy", None))
-    overrides = {key: given.pop(key) for key in POLICY_KEYS if key in given}
-    policy = Policy(**{**base.to_dict(), **overrides})
-    if "layers" in overrides:
-        # Rules given here come first; the policy's own still apply after them.
-        later = {
-            pattern: rule for pattern, rule in base.layers.items() if pattern not in policy.layers
-        }
-        policy = Policy(**{**policy.to_dict(), "layers": {**policy.layers, **later}})
+    policy = base.under({key: given.pop(key) for key in POLICY_KEYS if key in given})
 
     compiler = check_choice("compiler", given.pop("compiler", "inductor"), list(COMPILERS))
     mode = check_choice("mode", given.pop("mode", mode) or "default", _torch.inductor_modes())

@@ -31,7 +31,7 @@ def is_tensor_parallel(graph_inputs: Sequence[Any], models: Iterable[nn.Module])
         return False
     modules = within(models)
     # Whether or not FSDP has gathered a weight just now, the first split of its shard is FSDP's.
-    shards = [shard for module in modules for shard in _torch.fsdp_shards(module)]
+    shards = [shard for module in modules for shard, _ in _torch.fsdp_pairs(module)]
     managed = set(map(id, shards))
     parameters = [p for module in modules for p in module.parameters(recurse=False)]
     splits = [(shard, split_dims(shard)[1:]) for shard in shards]

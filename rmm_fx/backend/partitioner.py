@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import hashlib
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from rmm_fx.passes import pipeline
 from rmm_fx.passes.describe import GraphReport
 from rmm_fx.passes.pipeline import Request
 from rmm_fx.policy import PolicyLike, as_policy
+from rmm_fx.sketches import meters
 
 
 class Partitioner:
@@ -55,8 +57,14 @@ def partitioner(policy: PolicyLike = None) -> Callable[..., Graphs]:
 
     def partition(joint: fx.GraphModule, arguments: Any, **options: Any) -> Graphs:
         values = _torch.real_tensors(arguments[0])
-        request = Request(describe_inputs(values, resolved), resolved.memory_budget)
+        inputs = describe_inputs(values, resolved)
+        labelled = {
+            at: dataclasses.replace(weight, label=meters.watch(values[at]))
+            for at, weight in inputs.trainable.items()
+        }
+        request = Request.of(dataclasses.replace(inputs, trainable=labelled), resolved)
         graphs, report = pipeline.run(joint, arguments, options, request)
+        watch.note_planned_shares([id(values[at]) for at in report.weights], report.report.layers)
         # This graph is the whole of a model, so there is no other to wait for.
         used = watch.record(resolved, report, values, list(request.inputs.trainable), state)
         watch.judge(resolved, [used])

@@ -20,6 +20,8 @@ from rmm_fx.backend.state import ModelState, Place, locate, models_of
 from rmm_fx.names import Names, within
 from rmm_fx.passes.describe import GraphReport, combine
 from rmm_fx.policy import Policy
+from rmm_fx.report import LayerReport
+from rmm_fx.sketches import meters
 
 # Parameters that are made anew for each call would otherwise be looked up for ever.
 _MOST_MODELS = 1024
@@ -67,15 +69,30 @@ class WatchedGraph:
             outputs = self._compiled(*inputs)
         if _waiting and self._policy in _waiting and _waiting[self._policy].backward_ran:
             _judge_waiting(self._policy)
+        self._meter(inputs, outputs)
         if self._is_new(inputs):
             fallback = call.state if call else self._state
             state = record(self._policy, self._report, inputs, self._weights, fallback)
             _waiting[self._policy].states.add(state)
         if _waiting and self._policy in _waiting:
             waiting, policy = _waiting[self._policy], self._policy
-            for step in filter(None, {getattr(output, "grad_fn", None) for output in outputs}):
-                step.register_prehook(lambda _: waiting.on_backward(policy))
+            _before_backward(outputs, lambda _: waiting.on_backward(policy))
         return outputs
+
+    def _meter(self, inputs: Sequence[Any], outputs: Sequence[Any]) -> None:
+        """Have this call's backward pass note each layer's share of rows under the right weight."""
+        assert self._report is not None
+        if not self._report.weights:
+            return
+        labels = {index: meters.watch(inputs[index]) for index in self._report.weights}
+        weights, layers = self._report.weights, self._report.report.layers
+
+        def before_backward(_: Any) -> None:
+            if not torch.compiler.is_compiling():
+                meters.expect(labels)
+                note_planned_shares(weights, layers)
+
+        _before_backward(outputs, before_backward)
 
     def _is_new(self, inputs: Sequence[Any]) -> bool:
         key = tuple(id(inputs[index]) for index in self._weights)
@@ -85,6 +102,17 @@ class WatchedGraph:
             return False
         self._seen[key] = [weakref.ref(inputs[index]) for index in self._weights[:1]]
         return True
+
+
+def _before_backward(outputs: Sequence[Any], hook: Callable[[Any], None]) -> None:
+    for step in filter(None, {getattr(output, "grad_fn", None) for output in outputs}):
+        step.register_prehook(hook)
+
+
+def note_planned_shares(labels: Sequence[int], layers: Sequence[LayerReport]) -> None:
+    """A layer that chooses its rows as it runs then notes its own."""
+    for label, layer in zip(labels, layers, strict=True):
+        meters.note([label], layer.rows_kept / max(layer.rows, 1))
 
 
 def record(

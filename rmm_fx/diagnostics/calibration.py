@@ -16,9 +16,9 @@ from rmm_fx.names import Owner
 from rmm_fx.passes.choose import Exact, choose
 from rmm_fx.passes.plan.groups import Group
 from rmm_fx.policy import Policy
-from rmm_fx.settings import Settings
+from rmm_fx.settings import NAMED_RATIO, Settings
 from rmm_fx.sketches.basis import Basis
-from rmm_fx.sketches.estimator import Estimator
+from rmm_fx.sketches.estimator import Estimator, ratio_of
 from rmm_fx.sketches.table import IMPORTANCE
 
 _RATIOS = (16, 8, 4, 3, 2, 1.5)
@@ -49,7 +49,7 @@ def calibrate(
     if isinstance(max_noise, bool) or not isinstance(max_noise, numbers.Real) or not max_noise >= 0:
         raise ValueError(f"max_noise must be a number from 0 up, not {max_noise!r}")
     label = "rmm-fx: calibrating" if progress else None
-    tallies = tally(model, loss_fn, batches, Policy(), _measured, label)
+    tallies = tally(model, loss_fn, batches, Policy(ratio=NAMED_RATIO), _measured, label)
 
     rules: dict[str, dict[str, Any]] = {}
     for name, total in tallies.items():
@@ -59,7 +59,7 @@ def calibrate(
         chosen = next((one for one in tried if _suits(one, siblings, max_noise)), None)
         rule: dict[str, Any] = {"ratio": 1}
         if chosen is not None:
-            rule = {"sketch": chosen.sketch, "ratio": chosen.rows.ratio} | (
+            rule = {"sketch": chosen.sketch, "ratio": ratio_of(chosen)} | (
                 {"rank": chosen.basis.rank} if chosen.basis.rank else {}
             )
         rules[glob.escape(name) or "*"] = rule
@@ -116,13 +116,13 @@ def _candidates(group: Group, planned: Estimator) -> list[Estimator]:
 
     def time(estimator: Estimator) -> float:
         """As a share of the exact gradient's."""
-        ratio = estimator.rows.ratio
+        ratio = ratio_of(estimator)
         thin = _THIN_MATMUL * (inputs + outputs + inputs / ratio) / (inputs * outputs)
         return 1 / ratio + (thin if estimator.basis.rank else 0)
 
     found = []
     for sketch in dict.fromkeys([planned.sketch, IMPORTANCE]):
-        rules = [Settings(sketch, ratio, rank=rank) for ratio in _RATIOS for rank in ranks]
+        rules = [Settings(sketch, ratio, None, rank=rank) for ratio in _RATIOS for rank in ranks]
         given = [choose(Owner("", rule, by_rule=True), group.facts).with_input for rule in rules]
         estimators = dict.fromkeys(one for one in given if not isinstance(one, Exact))
         found += sorted((one for one in estimators if time(one) < 1 and group.pays(one)), key=time)

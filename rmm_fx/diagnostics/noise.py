@@ -19,7 +19,7 @@ from rmm_fx.passes.choose import Exact, Gradient
 from rmm_fx.passes.plan.groups import Group
 from rmm_fx.policy import Policy, PolicyLike, as_policy
 from rmm_fx.report import format_table
-from rmm_fx.sketches.estimator import Estimator
+from rmm_fx.sketches.estimator import Estimator, ratio_of
 from rmm_fx.sketches.sums import widen
 from rmm_fx.sketches.table import EXACT
 
@@ -174,7 +174,7 @@ def _summary(name: str, total: Tally) -> LayerNoise:
     return LayerNoise(
         name=name,
         sketch=estimator.sketch if estimator else EXACT,
-        ratio=estimator.rows.ratio if estimator else 1,
+        ratio=ratio_of(estimator) if estimator else 1,
         sketch_variance=variance / count,
         minibatch_variance=total.minibatch / count,
         between_batch_variance=total.deviations / (count - 1) if count > 1 else None,

@@ -58,9 +58,7 @@ class Observation:
             summary = estimator.summarise(x, seed, stream)
             factors = estimator.factorise(summary, ys, x.__getitem__, seed, stream)
             for index, layer in enumerate(self.group.layers):
-                estimate = weight_gradient(
-                    layer, factors.lefts[index], factors.right, self.offsets, factors.drawn
-                )
+                estimate = weight_gradient(layer, factors, index, self.offsets)
                 errors[stream, index] = (widen(estimate) - self.gradients[index]).square().sum()
             so_far = errors[: stream + 1]
             if len(so_far) % _DRAWS_AT_ONCE == 0 and _settled(so_far):

@@ -16,10 +16,10 @@ from torch import Tensor
 
 from rmm_fx import _torch
 from rmm_fx.sketches.basis import Basis, Summary
-from rmm_fx.sketches.factors import Factors
+from rmm_fx.sketches.factors import Factors, Products
 
 # Gives the rows of `X` that have these numbers.
-TakeRows = Callable[[Tensor], Tensor]
+TakeRows = Callable[[Tensor | slice], Tensor]
 
 
 @dataclass(frozen=True)
@@ -36,6 +36,14 @@ class Fixed:
         return _torch.clamp_size(share, min(self.min_rows, 2**30), rows)
 
 
+@dataclass(frozen=True)
+class WithinNoise:
+    """At each step, the fewest rows that add at most this share of the minibatch's variance."""
+
+    max_noise: float
+    min_rows: int
+
+
 class Estimator(Protocol):
     """An unbiased estimate of the weight gradients of layers that read one B x d activation."""
 
@@ -44,12 +52,12 @@ class Estimator(Protocol):
         """Its name in policies and reports."""
 
     @property
-    def rows(self) -> Fixed:
+    def rows(self) -> Fixed | WithinNoise:
         """The rows that the policy asks for."""
 
     @property
     def matmul_rows(self) -> Fixed:
-        """The rows of the matmul that it leaves."""
+        """The most rows of the matmul that it leaves."""
 
     @property
     def basis(self) -> Basis: ...
@@ -78,8 +86,18 @@ class Estimator(Protocol):
         take_rows: TakeRows,
         seed: Tensor,
         stream: int,
-    ) -> Factors:
-        """The short factors of each layer's gradient, for the same `seed` and `stream`."""
+        labels: Sequence[int] = (),
+    ) -> Factors | Products:
+        """The short factors of each layer's gradient, for the same `seed` and `stream`.
+
+        If their length varies from step to step, it multiplies them out, and tells `meters` the
+        length under the layers' `labels`.
+        """
+
+
+def ratio_of(estimator: Estimator) -> float:
+    """The ratio that the policy gave; 1 where it gave a noise limit."""
+    return estimator.rows.ratio if isinstance(estimator.rows, Fixed) else 1
 
 
 @functools.cache

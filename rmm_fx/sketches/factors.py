@@ -19,6 +19,18 @@ class Factors:
     column_sums: list[Tensor] | None = None
     drawn: Tensor | None = None
 
+    @property
+    def gradients(self) -> list[Tensor]:
+        return [left.T @ self.right for left in self.lefts]
+
+
+@dataclass(frozen=True)
+class Products:
+    """Each layer's estimate, from factors that never leave an operator."""
+
+    gradients: list[Tensor]
+    column_sums: None = None
+
 
 def cast_for_matmul(
     lefts: list[Tensor],

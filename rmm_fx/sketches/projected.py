@@ -56,6 +56,7 @@ class Projected:
         take_rows: TakeRows,
         seed: Tensor,
         stream: int,
+        labels: Sequence[int] = (),
     ) -> Factors:
         dtype, key = output_grads[0].dtype, seed + stream
         lefts = [self._project(y, key) for y in output_grads]

@@ -12,7 +12,7 @@ from rmm_fx.sketches import sampling, table
 from rmm_fx.sketches.basis import Basis, Summary, exact_rows
 from rmm_fx.sketches.estimator import Fixed, TakeRows
 from rmm_fx.sketches.factors import Factors, cast_for_matmul
-from rmm_fx.sketches.sizes import row_sizes
+from rmm_fx.sketches.sizes import residual_sizes, row_sizes
 from rmm_fx.sketches.sums import widen
 
 
@@ -33,7 +33,7 @@ class Sampled:
     def summarise(self, x: Tensor, seed: Tensor, stream: int) -> Summary:
         sizes = row_sizes(x)
         summary = self.basis.of(x, sizes)
-        return summary | {"sizes": _residual_sizes(x, sizes, summary) if self.basis.rank else sizes}
+        return summary | {"sizes": residual_sizes(x, sizes, summary) if self.basis.rank else sizes}
 
     def factorise(
         self,
@@ -42,6 +42,7 @@ class Sampled:
         take_rows: TakeRows,
         seed: Tensor,
         stream: int,
+        labels: Sequence[int] = (),
     ) -> Factors:
         sizes, dtype = summary["sizes"], output_grads[0].dtype
         k = self.rows.kept(sizes.shape[0])
@@ -79,16 +80,3 @@ class Sampled:
             lefts = [fill(*pair) for pair in zip(lefts, exact_lefts, strict=True)]
             right = fill(right, exact_right)
         return Factors(lefts, right, sums, drawn)
-
-
-def _residual_sizes(x: Tensor, sizes: Tensor, summary: Summary) -> Tensor:
-    """The row sizes of `R`, which is what the centre and the directions leave of `X`."""
-    # In these units the entries are near 1, and safe to square.
-    units = sizes.clamp(min=torch.finfo(sizes.dtype).tiny)[:, None]
-    if "centre" in summary:
-        units = torch.maximum(units, summary["centre"].abs().amax())
-        x = x - summary["centre"]
-    whole = (x / units).square().mean(1)
-    left = whole - (summary["coordinates"] / units).square().sum(1) / x.shape[1]
-    # The difference can cancel to nothing while the rounded residual is not zero.
-    return (torch.maximum(left, 1e-2 * whole) + 1e-12).sqrt() * units[:, 0]

@@ -28,6 +28,20 @@ def row_sizes(x: Tensor) -> Tensor:
     return checked_sizes(x, row_norms(x))
 
 
+def peaks(x: Tensor) -> Tensor:
+    return widen(x.abs().amax(1))
+
+
+def fused_sizes(x: Tensor) -> Tensor:
+    """In one pass that Inductor can fuse. A row whose norm is in doubt gets its largest entry."""
+    norms = row_norms(x)
+    return torch.where(_in_doubt(norms), peaks(x), norms / math.sqrt(int(x.shape[1])))
+
+
+def _in_doubt(norms: Tensor) -> Tensor:
+    return (norms < least_trusted(norms.dtype)) | norms.isinf()
+
+
 def scaled_sizes(x: Tensor) -> Tensor:
     """Always right, but it takes several passes and a copy: for small matrices."""
     x = widen(x)
@@ -42,7 +56,7 @@ def sizes_from(x: Tensor, norms: Tensor, partners: Tensor | None = None) -> Tens
     can be believed, which spares a padded batch a second read of its padding.
     """
     sizes = norms / math.sqrt(x.shape[1])
-    doubtful = (norms < least_trusted(norms.dtype)) | norms.isinf()
+    doubtful = _in_doubt(norms)
     if x.device.type != "cpu":
         # Picking rows out would stall the device. The largest entry is near enough to draw by.
         return torch.where(doubtful, torch.linalg.vector_norm(x, math.inf, dim=1), sizes)
@@ -60,3 +74,16 @@ def sizes_from(x: Tensor, norms: Tensor, partners: Tensor | None = None) -> Tens
 @with_kernel(fake=lambda x, norms: norms.new_empty(norms.shape))
 def checked_sizes(x: Tensor, norms: Tensor) -> Tensor:
     return sizes_from(x, norms)
+
+
+def residual_sizes(x: Tensor, sizes: Tensor, summary: dict[str, Tensor]) -> Tensor:
+    """The row sizes of `R`, which is what the centre and the directions leave of `X`."""
+    # In these units the entries are near 1, and safe to square.
+    units = sizes.clamp(min=torch.finfo(sizes.dtype).tiny)[:, None]
+    if "centre" in summary:
+        units = torch.maximum(units, summary["centre"].abs().amax())
+        x = x - summary["centre"]
+    whole = (x / units).square().mean(1)
+    left = whole - (summary["coordinates"] / units).square().sum(1) / x.shape[1]
+    # The difference can cancel to nothing while the rounded residual is not zero.
+    return (torch.maximum(left, 1e-2 * whole) + 1e-12).sqrt() * units[:, 0]

@@ -12,22 +12,28 @@ from tests.support.models import randn
 NOISY_SKETCHES = ["importance", "countsketch", "gaussian", "rademacher", "dct", "dft"]
 
 
+def _for_tiny_models(options):
+    """Under a noise limit they are too small to sample, so they get a ratio unless a test says."""
+    ratio = {} if options.keys() & {"max_noise", "policy"} else {"ratio": 4}
+    return {"min_rows": 8, **ratio, **options}
+
+
 def rmm(model, dynamic=None, **options):
     return torch.compile(
         model,
         backend="rmm",
         dynamic=dynamic,
-        options={"compiler": "aot_eager", "min_rows": 8, **options},
+        options={"compiler": "aot_eager", **_for_tiny_models(options)},
     )
 
 
 def through_functorch(model, dynamic=False, **policy):
-    partition = rmm_fx.partitioner(rmm_fx.Policy(min_rows=8, **policy))
+    partition = rmm_fx.partitioner(rmm_fx.Policy(**_for_tiny_models(policy)))
     return aot_module(model, fw_compiler=nop, partition_fn=partition, dynamic=dynamic)
 
 
 def through_apply(model, **policy):
-    return rmm_fx.apply(torch.fx.symbolic_trace(model), rmm_fx.Policy(min_rows=8, **policy))
+    return rmm_fx.apply(torch.fx.symbolic_trace(model), rmm_fx.Policy(**_for_tiny_models(policy)))
 
 
 def gradients(model, run, x, seed=None):

@@ -1,0 +1,42 @@
+"""The share of its rows that each weight's latest gradient was formed from.
+
+An operator knows its layers only by labels. Where a graph belongs to one model, a label is the id
+of a weight. A compiled graph may serve any block of any model, so there a label is the position of
+an input, and each backward pass first says which weights those are.
+"""
+
+from __future__ import annotations
+
+import threading
+import weakref
+from collections.abc import Iterable, Mapping
+
+from torch import Tensor
+
+# By the id of the weight, for as long as it lives.
+_shares: dict[int, float | None] = {}
+_running = threading.local()
+
+
+def watch(weight: Tensor) -> int:
+    """Start to keep a weight's share. Returns its label."""
+    if id(weight) not in _shares:
+        _shares[id(weight)] = None
+        weakref.finalize(weight, _shares.pop, id(weight))
+    return id(weight)
+
+
+def expect(labels: Mapping[int, int]) -> None:
+    """The graph that this thread runs next uses these labels for the weights' own."""
+    _running.labels = labels
+
+
+def note(labels: Iterable[int], share: float) -> None:
+    own = getattr(_running, "labels", {})
+    for label in labels:
+        if (key := own.get(label, label)) in _shares:
+            _shares[key] = share
+
+
+def latest(weight: Tensor) -> float | None:
+    return _shares.get(id(weight))
