@@ -165,7 +165,7 @@ def judge(model: Any, run: Callable[..., Any], batch: dict[str, Any]) -> dict[st
 
 def sweep(name: str, compiler: str = "aot_eager") -> results.Record:
     model, batch = build(name)
-    report = rmm_fx.explain(model, **batch)
+    report = rmm_fx.explain(model, policy=rmm_fx.Policy(ratio=4), **batch)
     options: dict[str, Any] = {"compiler": compiler, "ratio": _JUDGED_RATIO}
     evidence = judge(model, torch.compile(model, backend="rmm", options=options), batch)
     return {

@@ -30,12 +30,12 @@ Wave = Mapping[str, Sequence[str]]
 WAVES: Sequence[Wave] = (
     {
         "llama": (
-            *("budget=0.5", "checkpoint", "rmm:ratio=1", "rmm:ratio=4", "rmm:ratio=8"),
+            *("budget=0.5", "checkpoint", "rmm", "rmm:ratio=4", "rmm:ratio=8"),
             "rmm:ratio=8,memory_budget=0.15",
         )
     },
     {
-        "roberta": ("budget=0.5", "checkpoint", "rmm:ratio=1", "rmm:ratio=4"),
+        "roberta": ("budget=0.5", "checkpoint", "rmm", "rmm:ratio=4"),
         "vit": ("rmm:ratio=4",),
     },
     {"causal-lm": ("checkpoint", "rmm:ratio=4"), "lora": ("rmm:ratio=4",)},

@@ -48,7 +48,7 @@ def variances(records: list[Record], path: Path) -> None:
         "gaussian": "the paper's Gaussian, ratio 4",
         "between_batches": "between batches",
         "minibatch": "minibatch (Lemma 1)",
-        "default": "default sketch, ratio 4",
+        "importance": "importance, ratio 4",
     }
     for record in [record for record in records if len(record.get("curve", ())) > 1][-1:]:
         for key, label in labels.items():

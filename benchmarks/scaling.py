@@ -84,7 +84,7 @@ def layers() -> Iterator[results.Record]:
             mock.patch.object(pipeline, "run", timing("all", pipeline.run)),
             mock.patch.object(_torch, "min_cut", timing("stock", _torch.min_cut)),
         ):
-            rmm_fx.explain(model, policy=rmm_fx.Policy(memory_budget=budget), **batch)
+            rmm_fx.explain(model, policy=rmm_fx.Policy(ratio=4, memory_budget=budget), **batch)
         return spent["all"] - spent["stock"], spent["all"]
 
     compile_times(1, None)
@@ -98,7 +98,7 @@ def layers() -> Iterator[results.Record]:
 
 def soak() -> Iterator[results.Record]:
     model = demo.ByteTransformer(64, 2)
-    compiled = torch.compile(model, backend="rmm")
+    compiled = torch.compile(model, backend="rmm", options={"ratio": 4})
     optimizer, lengths = torch.optim.AdamW(model.parameters()), random.Random(0)
 
     def state_after(steps: int) -> list[int]:
@@ -133,7 +133,10 @@ def apply() -> Iterator[results.Record]:
         ),
     ]
     for name, model, traced, run in cases:
-        forwards = [functools.partial(run, module) for module in (model, rmm_fx.apply(traced))]
+        forwards = [
+            functools.partial(run, module)
+            for module in (model, rmm_fx.apply(traced, rmm_fx.Policy(ratio=4)))
+        ]
         theirs, ours = seconds(
             *(functools.partial(_step, model, forward) for forward in forwards), rounds=5
         )

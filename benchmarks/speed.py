@@ -10,7 +10,7 @@ import argparse
 import statistics
 from pathlib import Path
 
-from benchmarks import results, simulated, timing, variants, workloads
+from benchmarks import pretrained, results, simulated, timing, variants, workloads
 from benchmarks.results import Record
 from rmm_fx.report import format_bytes, format_table
 
@@ -57,6 +57,7 @@ def _cells(record: Record, peer: Record | None) -> dict[str, str]:
         "less by": f"{peer['peak_bytes'] / peak:.2f}x" if peer else "",
         "predicted peak": f"{predicted / peak:.2f}" if predicted else "",
         "saved share": f"{record['saved_bytes'] / peer['saved_bytes']:.2f}" if peer else "",
+        "rows kept": f"{kept:.2f}" if (kept := record.get("rows_kept")) else "",
         "launches": str(record.get("launches", "")),
         "compile time": (
             f"{compile_time(record) / compile_time(peer):.2f}" if peer and compiled else ""
@@ -76,14 +77,19 @@ def main() -> None:
         epilog=variants.__doc__,
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument("workloads", nargs="+", choices=list(workloads.WORKLOADS))
+    parser.add_argument(
+        "workloads", nargs="+", choices=[*workloads.WORKLOADS, *pretrained.WORKLOADS]
+    )
     parser.add_argument("--variants", nargs="+", default=["eager", "rmm"], help="besides inductor")
     parser.add_argument("--device", default=results.default_device(), help="cpu, cuda or simulated")
     parser.add_argument("--parallel", type=int, default=1, help="how many variants compile at once")
+    parser.add_argument("--data", type=Path, help="as for benchmarks.quality")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--output", type=Path, help="add the results to this file of JSON lines")
     arguments = parser.parse_args()
     if arguments.device == simulated.NAME:
+        if pretrained.WORKLOADS.keys() & arguments.workloads:
+            parser.error("the simulated device has no values, so it takes no pretrained workload")
         try:
             simulated.check()
         except simulated.UnavailableError as error:
@@ -94,7 +100,9 @@ def main() -> None:
     # Only the variants of one workload are compared, so only they need be in memory together.
     for workload in arguments.workloads:
         jobs = [(workload, variant) for variant in names]
-        found = timing.measure(jobs, arguments.device, arguments.parallel, arguments.rounds)
+        found = timing.measure(
+            jobs, arguments.device, arguments.parallel, arguments.rounds, data=arguments.data
+        )
         for record in found if arguments.output else ():
             results.append(arguments.output, record)
         records += found

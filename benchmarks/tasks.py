@@ -159,7 +159,7 @@ def _matthews(logits: Tensor, labels: Tensor) -> float:
     return _pearson(logits.argmax(1), labels)
 
 
-def _wikitext(data: Path | None, part: str) -> str:
+def wikitext(data: Path | None, part: str) -> str:
     """To keep runs short, the training text is WikiText-2's test split."""
     if data is not None:
         return (data / "text" / "wikitext2-small" / f"{part}.txt").read_text(encoding="utf-8")
@@ -180,7 +180,7 @@ def _pretrained_lm(name: str, model_name: str, data: Path | None, examples: int 
     tokenizer = transformers.AutoTokenizer.from_pretrained(model_name)
 
     def split(part: str, most: int | None) -> Batch:
-        tokens = tokenizer(_wikitext(data, part), verbose=False).input_ids
+        tokens = tokenizer(wikitext(data, part), verbose=False).input_ids
         windows = _windows(torch.tensor(tokens), 256, most)
         if name == "t5":
             return {"input_ids": windows[:, :128], "labels": windows[:, 128:]}
@@ -212,7 +212,7 @@ def _from_scratch(data: Path | None, examples: int | None) -> Task:
     """One epoch of a byte-level model on WikiText-2."""
 
     def split(part: str, most: int | None) -> Batch:
-        windows = _windows(torch.tensor(list(_wikitext(data, part).encode())), 128, most)
+        windows = _windows(torch.tensor(list(wikitext(data, part).encode())), 128, most)
         return {"input_ids": windows, "labels": windows}
 
     def reset(model: nn.Module) -> None:

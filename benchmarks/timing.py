@@ -14,12 +14,13 @@ import tempfile
 import time
 from collections.abc import Sequence
 from multiprocessing.connection import Connection
+from pathlib import Path
 from typing import Any
 
 import torch
 
 import rmm_fx
-from benchmarks import results, simulated, variants, workloads
+from benchmarks import pretrained, results, simulated, variants, workloads
 from benchmarks.results import Record
 from benchmarks.workloads import Workload
 from rmm_fx.diagnostics.memory import peak_bytes, saved_bytes
@@ -33,7 +34,12 @@ _RESERVE_SECONDS = 1.0
 
 
 def measure(
-    jobs: Sequence[Job], device: str, parallel: int, rounds: int, seconds: float = math.inf
+    jobs: Sequence[Job],
+    device: str,
+    parallel: int,
+    rounds: int,
+    seconds: float = math.inf,
+    data: Path | None = None,
 ) -> list[Record]:
     """A record for each job that finished within `seconds`. `parallel` of them compile at once."""
     deadline = time.monotonic() + seconds
@@ -45,7 +51,7 @@ def measure(
         for job in jobs:
             cache = cleanup.enter_context(tempfile.TemporaryDirectory(ignore_cleanup_errors=True))
             pipes[job], theirs = context.Pipe()
-            arguments = *job, device, cache, started, slots, theirs
+            arguments = job, device, data, cache, started, slots, theirs
             processes[job] = context.Process(target=_serve, args=arguments)
             processes[job].start()
             cleanup.callback(_stop, processes[job])
@@ -85,8 +91,9 @@ def _stop(process: Any) -> None:
 
 
 def _serve(
-    name: str, variant: str, device: str, cache: str, started: Any, slots: Any, pipe: Connection
+    job: Job, device: str, data: Path | None, cache: str, started: Any, slots: Any, pipe: Connection
 ) -> None:
+    name, variant = job
     os.environ.update(TORCHINDUCTOR_CACHE_DIR=cache, TRITON_CACHE_DIR=cache)
     # Nothing compiles while others are still importing torch.
     started.wait()
@@ -94,11 +101,11 @@ def _serve(
         with slots:
             pipe.send(simulated_record(workloads.build(name, torch.device("meta")), variant))
     else:
-        _take_turns(name, variant, torch.device(device), slots, pipe)
+        _take_turns(name, variant, torch.device(device), data, slots, pipe)
 
 
 def _take_turns(
-    name: str, variant: str, device: torch.device, slots: Any, pipe: Connection
+    name: str, variant: str, device: torch.device, data: Path | None, slots: Any, pipe: Connection
 ) -> None:
     def timed(steps: int) -> float:
         torch.get_device_module(device).synchronize()
@@ -109,7 +116,8 @@ def _take_turns(
         return (time.perf_counter() - start) / steps
 
     with slots:
-        workload = workloads.build(name, device)
+        real = name in pretrained.WORKLOADS
+        workload = pretrained.build(name, device, data) if real else workloads.build(name, device)
         model = variants.prepare(workload.model, variant)
         first_step = timed(1)
         record = {
@@ -119,6 +127,7 @@ def _take_turns(
             "first_step_seconds": first_step,
             "step_seconds": [],
             "hardware": results.hardware(device),
+            "rows_kept": _mean_rows_kept(workload),
             **_prediction(workload, variant),
         }
         torch.cuda.empty_cache()
@@ -148,6 +157,13 @@ def simulated_record(workload: Workload, variant: str) -> Record:
         "hardware": f"simulated H100, torch {torch.__version__}",
         **prediction,
     }
+
+
+def _mean_rows_kept(workload: Workload) -> float | None:
+    """Over the layers, each weighted by its size."""
+    shares = rmm_fx.rows_kept(workload.model)
+    sizes = {name: workload.model.get_submodule(name).weight.numel() for name in shares}
+    return sum(shares[n] * sizes[n] for n in shares) / sum(sizes.values()) if shares else None
 
 
 def _prediction(workload: Workload, variant: str) -> Record:

@@ -1,6 +1,7 @@
 """The sketch's variance and the minibatch's, at intervals during exact training.
 
-With `--agreement`, instead compare `gradient_noise` with repeated compiled backward passes.
+With `--agreement`, instead compare `gradient_noise` with repeated compiled backward passes. With
+`--limit`, instead measure each layer's noise under the default policy.
 """
 
 from __future__ import annotations
@@ -18,7 +19,7 @@ from benchmarks import quality, results, tasks
 from benchmarks.tasks import Batch, Task
 
 POLICIES = {
-    "default": rmm_fx.Policy(),
+    "importance": rmm_fx.Policy(ratio=4),
     "gaussian": rmm_fx.Policy("gaussian", center=False),
 }
 
@@ -31,7 +32,9 @@ def measure(task: Task, batches: list[Batch], bf16: bool, step: int) -> dict[str
         for name, policy in POLICIES.items()
     }
     # A layer whose few non-zero rows all fit in the sketch has no variance beyond rounding.
-    chosen = [index for index, layer in enumerate(reports["default"].layers) if layer.noise > 1e-3]
+    chosen = [
+        index for index, layer in enumerate(reports["importance"].layers) if layer.noise > 1e-3
+    ]
 
     def mean(name: str, field: str) -> float:
         return statistics.geometric_mean(
@@ -40,25 +43,35 @@ def measure(task: Task, batches: list[Batch], bf16: bool, step: int) -> dict[str
 
     means = {name: mean(name, "sketch_variance") for name in POLICIES}
     means |= {
-        "minibatch": mean("default", "minibatch_variance"),
-        "between_batches": mean("default", "between_batch_variance"),
+        "minibatch": mean("importance", "minibatch_variance"),
+        "between_batches": mean("importance", "between_batch_variance"),
     }
     violations = sum(layer.scaled_noise > layer.bound for layer in reports["gaussian"].layers)
     print(step, means, flush=True)
     return {**means, "layers": len(chosen), "theorem_violations": violations}
 
 
+def noise_by_layer(task: Task, batches: list[Batch], bf16: bool, step: int) -> dict[str, Any]:
+    loss_fn = functools.partial(quality.loss_of, bf16=bf16)
+    noise = [
+        layer.noise for layer in rmm_fx.gradient_noise(task.model, loss_fn, batches[:1]).layers
+    ]
+    print(step, f"largest {max(noise):.4f}, mean {statistics.mean(noise):.4f}", flush=True)
+    return {"noise": noise}
+
+
 def agreement(task: Task, batch: Batch, bf16: bool, passes: int = 64) -> dict[str, Any]:
     """For each sketched layer, the predicted variance over that of the compiled gradients."""
     task.model.eval()
+    policy = POLICIES["importance"]
     loss_fn = functools.partial(quality.loss_of, bf16=bf16)
     layers = [
         layer
-        for layer in rmm_fx.gradient_noise(task.model, loss_fn, [batch]).layers
+        for layer in rmm_fx.gradient_noise(task.model, loss_fn, [batch], policy).layers
         if layer.noise > 1e-3
     ]
     weights = [task.model.get_parameter(f"{layer.name}.weight") for layer in layers]
-    compiled = torch.compile(task.model, backend="rmm", dynamic=False)
+    compiled = torch.compile(task.model, backend="rmm", dynamic=False, options={"policy": policy})
     sums = [torch.zeros_like(weight, dtype=torch.float64) for weight in weights]
     squares = [0.0] * len(weights)
     for _ in range(passes):
@@ -81,6 +94,7 @@ def main() -> None:
     parser.add_argument("task", choices=list(tasks.DEFAULT_MODELS))
     parser.add_argument("--points", type=int, default=6, help="measurements after the first")
     parser.add_argument("--agreement", action="store_true")
+    parser.add_argument("--limit", action="store_true")
     parser.add_argument("--output", type=Path, default=results.FOLDER / "variance.jsonl")
     quality.add_task_arguments(parser)
     arguments = parser.parse_args()
@@ -94,11 +108,13 @@ def main() -> None:
     if arguments.agreement:
         record = agreement(task, {key: value.clone() for key, value in batches[0].items()}, bf16)
     else:
-        checkpoint = functools.partial(measure, task, batches, bf16)
+        checkpoint = functools.partial(
+            noise_by_layer if arguments.limit else measure, task, batches, bf16
+        )
         curve = [{"step": 0, **checkpoint(0)}]
         if arguments.points:
             curve += quality.train(task, task.model, steps, 0, bf16, checkpoint, arguments.points)
-        record = {"curve": curve}
+        record = {"limit" if arguments.limit else "curve": curve}
     hardware = results.hardware(torch.device(arguments.device))
     results.append(arguments.output, {**identity, "hardware": hardware, **record})
 

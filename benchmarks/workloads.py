@@ -119,6 +119,23 @@ def vit(gpu: bool) -> Workload:
     return Workload(transformers.ViTForImageClassification(config), batch, autocast=gpu)
 
 
+class _Recurrent(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.input, self.hidden = nn.Linear(32, 32), nn.Linear(32, 32)
+
+    def forward(self, steps: Tensor) -> Any:
+        state = torch.zeros_like(steps[0])
+        for step in steps:
+            state = torch.tanh(self.input(step) + self.hidden(state))
+        return transformers.modeling_outputs.CausalLMOutput(loss=state.square().mean())
+
+
+def rnn(_: bool) -> Workload:
+    """A cell of width 32, looped 200 times: many layers, each far too small to gain."""
+    return Workload(_Recurrent(), {"steps": torch.randn(200, 128, 32)})
+
+
 WORKLOADS: dict[str, Callable[[bool], Workload]] = {
     "llama": llama,
     "roberta": roberta,
@@ -127,6 +144,7 @@ WORKLOADS: dict[str, Callable[[bool], Workload]] = {
     "causal-lm": causal_lm,
     "lora": lora,
     "vit": vit,
+    "rnn": rnn,
     "roberta-small": functools.partial(roberta, sequences=(8, 2)),
     "roberta-10x": functools.partial(roberta, sequences=(1280, 320), layers=(3, 1)),
 }

@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import HealthCheck, settings
 
-from rmm_fx.passes import machine
+from tests.support.costs import pretend_that_sampling_pays
 from tests.support.graphs import capture  # noqa: F401
 
 settings.register_profile(
@@ -30,9 +30,8 @@ def pytest_runtest_setup(item):
 
 
 @pytest.fixture(autouse=True)
-def _fresh_start(monkeypatch):
+def _fresh_start(request, monkeypatch):
     torch.compiler.reset()
     torch.manual_seed(0)
-    if torch.cuda.is_available():
-        # The tests' models are far too small for a sketch to save time on a GPU.
-        monkeypatch.setattr(machine, "machine_for", lambda _: machine.Machine(1e9, 1e12, 0))
+    if not request.node.get_closest_marker("real_costs"):
+        pretend_that_sampling_pays(monkeypatch)

@@ -254,3 +254,55 @@ def test_using_a_policy_does_not_change_its_pickle():
     before = pickle.dumps(policy)
     assert {policy: policy.matching(["b.a"])} == {pickle.loads(before): ["*.a"]}
     assert pickle.dumps(policy) == before
+
+
+# The top level, the level over it, and the sketch, ratio and noise limit that result.
+LEVELS = [
+    ({}, {}, ("auto", None, 0.05)),
+    ({}, {"ratio": 2}, ("auto", 2, None)),
+    ({}, {"sketch": "dct"}, ("dct", 4, None)),
+    ({"max_noise": 0.2}, {"sketch": "importance"}, ("importance", 4, None)),
+    ({"max_noise": 0.2}, {"rank": 2}, ("auto", None, 0.2)),
+    ({"max_noise": 0}, {"sketch": "auto"}, ("auto", None, 0)),
+    ({"ratio": 8}, {"sketch": "dct"}, ("dct", 8, None)),
+    ({"ratio": 8}, {"max_noise": 0.05}, ("auto", None, 0.05)),
+    ({"ratio": 8}, {"max_noise": 0}, ("auto", None, 0)),
+    ({"sketch": "dct"}, {"max_noise": 0.1}, ("auto", None, 0.1)),
+    ({"sketch": "dct"}, {"sketch": "auto"}, ("auto", 4, None)),
+    ({"sketch": "importance"}, {"max_noise": 0.1}, ("importance", None, 0.1)),
+    ({"sketch": "exact"}, {"sketch": "auto"}, ("auto", None, 0.05)),
+]
+
+
+@pytest.mark.parametrize(("top", "over", "expected"), LEVELS)
+def test_a_rule_or_an_option_chooses_between_a_ratio_and_a_limit(top, over, expected, tmp_path):
+    Policy(**top, layers={"a": over}).save(tmp_path / "policy.toml")
+    by_rule = Policy.load(tmp_path / "policy.toml").settings("a")
+    by_option = parse_options(options={"policy": Policy(**top), **over}).policy
+    for found in (by_rule, by_option):
+        assert (found.sketch, found.ratio, found.max_noise) == expected
+
+
+@pytest.mark.parametrize(
+    ("keys", "cause"),
+    [
+        ({"ratio": 4, "max_noise": 0.05}, "not both"),
+        ({"sketch": "dct", "max_noise": 0.1}, "'dct' takes a ratio"),
+        ({"max_noise": -1}, "from 0 up"),
+        ({"max_noise": "5%"}, "from 0 up"),
+    ],
+)
+def test_a_wrong_limit_is_refused_at_every_level(keys, cause):
+    makers = Policy.from_dict, lambda k: Policy(layers={"a": k}), lambda k: parse_options(None, k)
+    for make in makers:
+        with pytest.raises(ValueError, match=cause):
+            make(keys)
+
+
+def test_the_default_limit_gives_way_to_a_ratio():
+    assert Policy() == Policy(max_noise=0.05)
+    assert dataclasses.replace(Policy(), ratio=8) == Policy(ratio=8)
+
+
+def test_the_first_releases_default_policy_keeps_its_ratio():
+    assert Policy.load(ROOT / "tests" / "policies" / "0.1-default.toml") == Policy(ratio=4)

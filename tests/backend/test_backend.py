@@ -87,7 +87,7 @@ def test_auto_rebuilds_after_gelu_and_stores_a_sketch_after_relu():
     x = randn(256, 16)
     for activation, expected in [(nn.GELU, "importance"), (nn.ReLU, "countsketch")]:
         model = mlp(activation)
-        report = rmm_fx.explain(model, x)
+        report = rmm_fx.explain(model, x, policy=rmm_fx.Policy(ratio=4))
         assert [layer.sketch for layer in report.layers] == ["importance", expected]
         compiled = rmm(model, min_rows=64)
         assert saved_bytes(model, lambda compiled=compiled: compiled(x)) == report.saved_bytes

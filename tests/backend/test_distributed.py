@@ -18,6 +18,7 @@ from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import rmm_fx
+from tests.support.costs import pretend_that_sampling_pays
 from tests.support.interfaces import gradients, rmm
 from tests.support.models import Stack, checkpointed, weights_of
 from tests.support.processes import python
@@ -73,6 +74,8 @@ def ddp_around_a_compiled_model(model, x):
 def fsdp_block_by_block(model, x):
     reference = copy.deepcopy(model)
     assert_right(model, sharded(model), reference, x, SKETCHED)
+    shares = rmm_fx.rows_kept(model)
+    assert {f"{name}.weight" for name, share in shares.items() if share < 1} == SKETCHED
 
 
 def fsdp_compiled_whole(model, x):
@@ -233,6 +236,7 @@ if __name__ == "__main__":
     distributed.init_process_group(
         "gloo", f"file://{sys.argv[2]}", datetime.timedelta(seconds=120), 2, int(sys.argv[1])
     )
+    pretend_that_sampling_pays(pytest.MonkeyPatch())
     found = {}
     for scenario in SCENARIOS:
         torch.compiler.reset()

@@ -8,7 +8,6 @@ from torch._dynamo.utils import counters
 import rmm_fx
 from rmm_fx import Policy, Reason
 from rmm_fx.diagnostics.memory import saved_bytes
-from rmm_fx.passes import machine, payoff
 from rmm_fx.passes.plan import groups
 from tests.support.graphs import operators
 from tests.support.interfaces import gradients, rmm, through_apply, through_functorch
@@ -19,7 +18,6 @@ from tests.support.models import (
     checkpointed,
     mlp,
     randn,
-    rng_state,
     weights_of,
 )
 from tests.support.statistics import (
@@ -31,13 +29,6 @@ from tests.support.statistics import (
 
 LIMIT = {"max_noise": 0.05}
 every_interface = pytest.mark.parametrize("interface", [rmm, through_functorch, through_apply])
-
-
-@pytest.fixture
-def worth_it(monkeypatch):
-    """A device on which even these models' matmuls are slow."""
-    monkeypatch.setattr(machine, "machine_for", lambda _: machine.Machine(1e5, 1e12, 0))
-    monkeypatch.setattr(payoff, "_LEAST_ROUNDED_BYTES", 0)
 
 
 def padded(run, live=0.5):
@@ -52,14 +43,14 @@ def padded(run, live=0.5):
 
 @every_interface
 @pytest.mark.parametrize("activation", [nn.GELU, nn.ReLU])
-def test_only_weight_gradients_change_and_they_are_unbiased(worth_it, interface, activation):
+def test_only_weight_gradients_change_and_they_are_unbiased(interface, activation):
     model = mlp(activation)
     run = padded(interface(model, **LIMIT))
     assert_sketches(model, run, randn(300, 16), weights_of(model), reference=padded(model))
 
 
 @pytest.mark.parametrize("compiler", ["aot_eager", "inductor"])
-def test_neither_the_length_nor_the_rows_kept_compile_again(worth_it, compiler):
+def test_neither_the_length_nor_the_rows_kept_compile_again(compiler):
     model = mlp(nn.ReLU)
     compiled = rmm(model, dynamic=True, compiler=compiler, **LIMIT)
     counters.clear()
@@ -73,20 +64,20 @@ def test_neither_the_length_nor_the_rows_kept_compile_again(worth_it, compiler):
 
 @pytest.mark.parametrize("options", [{}, {"memory_budget": 0.4}, {"rank": 2}])
 @pytest.mark.parametrize("call", [lambda block, x: block(x), checkpointed])
-def test_with_dropout_checkpoints_and_a_budget(worth_it, call, options):
+def test_with_dropout_checkpoints_and_a_budget(call, options):
     model = Stack(2, call, dropout=0.3)
     options = {} if call is checkpointed and "memory_budget" in options else options
     assert_right_under_dropout(model, rmm(model, **LIMIT, **options), model, randn(256, 16))
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_under_autocast(worth_it, dtype):
+def test_under_autocast(dtype):
     model = mlp()
     run = rmm(model, max_noise=0.5)
     assert_sketches(model, run, randn(256, 16), weights_of(model), 40, autocast=dtype)
 
 
-def test_a_step_repeats_from_a_seed(worth_it):
+def test_a_step_repeats_from_a_seed():
     model, x = mlp(nn.ReLU), randn(256, 16)
     compiled = rmm(model, **LIMIT)
     first, again, other = (gradients(model, compiled, x, seed) for seed in (1, 1, 2))
@@ -95,7 +86,7 @@ def test_a_step_repeats_from_a_seed(worth_it):
 
 
 @every_interface
-def test_at_zero_only_rows_with_no_gradient_are_dropped(worth_it, interface):
+def test_at_zero_only_rows_with_no_gradient_are_dropped(interface):
     model = mlp(nn.ReLU)
     run = padded(interface(model, max_noise=0), 0.25)
     assert not noisy_names(model, run, randn(256, 16), padded(model, 0.25))
@@ -104,7 +95,7 @@ def test_at_zero_only_rows_with_no_gradient_are_dropped(worth_it, interface):
 
 @pytest.mark.parametrize("activation", [nn.GELU, nn.ReLU])
 @pytest.mark.parametrize("max_noise", [0.02, 0.3])
-def test_gradient_noise_finds_each_layer_near_the_limit(worth_it, activation, max_noise):
+def test_gradient_noise_finds_each_layer_near_the_limit(activation, max_noise):
     model, x = mlp(activation), randn(1024, 16)
     target = randn(1024, 16) * randn(1024, 1).exp()
     report = rmm_fx.gradient_noise(
@@ -114,7 +105,7 @@ def test_gradient_noise_finds_each_layer_near_the_limit(worth_it, activation, ma
     assert all(0.3 < layer.noise / max_noise < 1.12 for layer in report.layers)
 
 
-def test_an_input_that_cannot_be_rebuilt_is_saved_in_eight_bits(worth_it):
+def test_an_input_that_cannot_be_rebuilt_is_saved_in_eight_bits():
     model = nn.Sequential(nn.Linear(16, 256), nn.ReLU(), nn.Linear(256, 16)).to(DEVICE)
     x = randn(512, 16)
     report, compiled = rmm_fx.explain(model, x), rmm(model, min_rows=64, **LIMIT)
@@ -125,7 +116,7 @@ def test_an_input_that_cannot_be_rebuilt_is_saved_in_eight_bits(worth_it):
     )
 
 
-def test_frozen_layers_leave_dead_rows_out_of_the_input_gradient(worth_it, capture):
+def test_frozen_layers_leave_dead_rows_out_of_the_input_gradient(capture):
     model, x = mlp().requires_grad_(False), randn(256, 16, requires_grad=True)
     assert operators(capture(model, x, **LIMIT).backward).count("rmm_fx::input_gradient") == 2
     assert not noisy_names(model, padded(rmm(model, **LIMIT)), x, padded(model))
@@ -133,38 +124,40 @@ def test_frozen_layers_leave_dead_rows_out_of_the_input_gradient(worth_it, captu
         assert "rmm_fx::input_gradient" not in operators(capture(model, x, **options).backward)
 
 
-def test_both_gradients_of_a_layer_share_one_search_of_its_rows(worth_it, capture):
+def test_both_gradients_of_a_layer_share_one_search_of_its_rows(capture):
     model = nn.Sequential(nn.GELU(), nn.Linear(16, 16)).to(DEVICE)
     graphs = capture(model, randn(256, 16, requires_grad=True), center=False, **LIMIT)
     # One is for the input's rows, and one for the output gradient's.
     assert operators(graphs.backward).count("amax") == 2
 
 
-@pytest.mark.skipif(DEVICE != "cpu", reason="on a GPU, the tests pretend that matmuls are slow")
-def test_tiny_and_thin_layers_are_exact_and_draw_nothing():
-    model, x = mlp(), randn(256, 16)
-    state = rng_state()
-    assert not noisy_names(model, rmm(model, **LIMIT), x)
-    assert torch.equal(state, rng_state())
+@pytest.mark.real_costs
+@every_interface
+@pytest.mark.parametrize("activation", [nn.GELU, nn.ReLU])
+def test_tiny_layers_are_exact(interface, activation):
+    model = mlp(activation)
+    assert not noisy_names(model, interface(model, **LIMIT), randn(256, 16))
     assert rmm_fx.rows_kept(model) == {"1": 1, "4": 1}
-    with torch.device("meta"):
-        layers = nn.Linear(1024, 16), nn.Linear(16, 1024), nn.Linear(1024, 1024)
-        model = nn.Sequential(nn.GELU(), layers[0], layers[1], nn.GELU(), layers[2])
-        x = torch.randn(4096, 1024, requires_grad=True)
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(machine, "machine_for", lambda _, cpu=machine.machine_for(randn(1)): cpu)
-        report = rmm_fx.explain(model, x)
+
+
+@pytest.mark.real_costs
+def test_on_a_cpu_thin_layers_are_exact_and_wide_ones_are_sampled():
+    layers = nn.Linear(512, 16), nn.Linear(16, 512), nn.GELU(), nn.Linear(512, 512)
+    report = rmm_fx.explain(
+        nn.Sequential(nn.GELU(), *layers), torch.randn(2048, 512).requires_grad_()
+    )
     assert [layer.reason for layer in report.layers] == [Reason.NO_GAIN, Reason.NARROW, None]
     assert "noise <= 0.05" in str(report)
 
 
+@pytest.mark.real_costs
 def test_naming_importance_samples_a_layer_of_any_size():
     model = mlp()
     compiled = rmm(model, sketch="importance", **LIMIT)
     assert noisy_names(model, compiled, randn(256, 16)) == weights_of(model)
 
 
-def test_experts_and_cuda_graphs_are_exact_with_a_reason(worth_it, monkeypatch):
+def test_experts_and_cuda_graphs_are_exact_with_a_reason(monkeypatch):
     experts = Custom(lambda m, x: torch.bmm(x.sin(), m.experts))
     assert rmm_fx.explain(experts, randn(3, 96, 16)).layers[0].reason is Reason.EXPERTS
     monkeypatch.setattr(groups, "_in_cuda_graphs", lambda _: True)
@@ -173,7 +166,7 @@ def test_experts_and_cuda_graphs_are_exact_with_a_reason(worth_it, monkeypatch):
     assert report.saved_share < 0.6
 
 
-def test_rows_kept_tells_apart_blocks_that_share_a_graph(worth_it):
+def test_rows_kept_tells_apart_blocks_that_share_a_graph():
     model = Stack(3, lambda block, x: padded(block, block.live)(x))
     options = {"compiler": "aot_eager", "min_rows": 8, "max_noise": 0}
     for block, live in zip(model.layers, (0.25, 0.5, 0.75), strict=True):
@@ -187,7 +180,7 @@ def test_rows_kept_tells_apart_blocks_that_share_a_graph(worth_it):
 
 
 @every_interface
-def test_rules_mix_limits_and_ratios(worth_it, interface):
+def test_rules_mix_limits_and_ratios(interface):
     model = mlp()
     run = interface(model, ratio=8, layers={"4": {"max_noise": 0}})
     assert noisy_names(model, padded(run), randn(256, 16), padded(model)) == {"1.weight"}

@@ -90,7 +90,7 @@ def test_lora_sketches_adapters_from_the_first_block_and_saves_memory(dropout):
         target_modules="all-linear", lora_dropout=dropout, init_lora_weights=False
     )
     model = peft.get_peft_model(model, config)
-    report = rmm_fx.explain(model, **batch)
+    report = rmm_fx.explain(model, policy=rmm_fx.Policy(ratio=4), **batch)
     sketched = {f"{layer.name}.weight" for layer in report.layers if layer.sketched}
     narrow = {f"{layer.name}.weight" for layer in report.layers if layer.reason is Reason.NARROW}
     assert sketched | narrow == {name for name, p in model.named_parameters() if p.requires_grad}

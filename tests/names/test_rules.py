@@ -94,7 +94,9 @@ def test_a_policy_file_is_read_when_the_model_is_compiled(tmp_path):
 def test_layers_that_share_a_weight_follow_their_own_rules():
     model = nn.Sequential(nn.Linear(16, 16), nn.GELU(), nn.Linear(16, 16)).to(DEVICE)
     model[2].weight = model[0].weight
-    report = rmm_fx.explain(model, randn(128, 16), policy=Policy(layers={"2": {"sketch": "dct"}}))
+    report = rmm_fx.explain(
+        model, randn(128, 16), policy=Policy(ratio=4, layers={"2": {"sketch": "dct"}})
+    )
     assert [(layer.name, layer.sketch) for layer in report.layers] == [
         ("0", "countsketch"),
         ("2", "dct"),

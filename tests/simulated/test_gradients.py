@@ -152,3 +152,10 @@ def test_apply_runs_the_same_kernels(dtype):
 )
 def test_other_estimators_get_the_cpus_gradients(options, dtype):
     assert compare(mlp(), *compiled(**options), dtype)
+
+
+@pytest.mark.parametrize("activation", [nn.GELU, nn.ReLU])
+def test_a_noise_limit_gets_the_cpus_gradients(activation):
+    model = mlp()
+    model[2] = activation()
+    compare(model, *compiled(max_noise=1), torch.float32)

@@ -9,6 +9,8 @@ from benchmarks import simulated, speed, timing, variants
 from benchmarks.workloads import Workload
 from rmm_fx.passes import machine
 
+pytestmark = pytest.mark.real_costs
+
 HAND_WRITTEN = {"check_sizes", "weighted_mean", "moments", "draw"}
 
 
@@ -87,6 +89,12 @@ def test_smollm2_compiles_for_varying_lengths(layers, variant):
         kernels |= kernels_for(1203)
     assert variant == "rmm" or {kernel.name for kernel in kernels} > HAND_WRITTEN
     assert_compile_for_sm_90(kernels)
+
+
+def test_on_an_h100_the_default_costs_next_to_nothing_and_still_saves_memory():
+    inductor, default = (simulated.simulate(llama(), name) for name in ("inductor", "rmm"))
+    assert default.seconds < inductor.seconds / 0.98
+    assert default.saved_bytes < 0.8 * inductor.saved_bytes
 
 
 def test_the_cost_rule_charges_the_launches_that_a_draw_adds():

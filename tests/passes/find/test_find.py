@@ -201,7 +201,8 @@ def test_padded_matmuls_are_found_and_the_models_own_padding_is_harmless(sketch)
 
 def test_where_launches_cost_time_auto_leaves_small_layers_exact(monkeypatch):
     monkeypatch.setattr(machine, "machine_for", lambda _: machine.Machine(1e9, 1e12, 1e-4))
-    small, large = (rmm_fx.explain(mlp(), randn(rows, 16)) for rows in (128, 16384))
+    policy = rmm_fx.Policy(ratio=4)
+    small, large = (rmm_fx.explain(mlp(), randn(rows, 16), policy=policy) for rows in (128, 16384))
     assert [layer.reason for layer in small.layers] == [Reason.NO_GAIN] * 2
     assert [layer.sketched for layer in large.layers] == [True] * 2
     named = rmm_fx.explain(mlp(), randn(128, 16), policy=rmm_fx.Policy("importance"))

@@ -47,7 +47,9 @@ LAST_LAYER = {
 @pytest.mark.parametrize("case", LAST_LAYER)
 def test_a_layers_gradient_and_input(case):
     model, policy, sketch, rows_kept, reason, freed = LAST_LAYER[case]
-    layer = rmm_fx.explain(model, randn(ROWS, WIDTH), policy=Policy(**policy)).layers[-1]
+    layer = rmm_fx.explain(
+        model, randn(ROWS, WIDTH), policy=Policy(**{"ratio": 4, **policy})
+    ).layers[-1]
     assert (layer.sketch if layer.sketched else "exact", layer.rows_kept) == (sketch, rows_kept)
     assert layer.reason is reason
     assert layer.bytes_freed / INPUT_BYTES == pytest.approx(freed, abs=0.01)
@@ -57,7 +59,7 @@ def test_a_layers_gradient_and_input(case):
     ("budget", "blocks"), [(1, []), (0.45, [0]), (0.3, [0, 1]), (0.15, [0, 1, 2])]
 )
 def test_a_budget_recomputes_the_earliest_blocks_first(budget, blocks):
-    report = rmm_fx.explain(Stack(3), randn(ROWS, 16), policy=Policy(memory_budget=budget))
+    report = rmm_fx.explain(Stack(3), randn(ROWS, 16), policy=Policy(ratio=4, memory_budget=budget))
     assert [t.name for t in report.recomputed if t.operation == "addmm"] == [
         f"layers.{block}.up" for block in blocks
     ]

@@ -55,10 +55,10 @@ class Mixed(nn.Module):
 
 
 @both_tracers
-@pytest.mark.parametrize("policy", [SMALL, Policy(min_rows=8, rank=2), Policy(ratio=1)])
+@pytest.mark.parametrize("policy", [SMALL, Policy(ratio=4, min_rows=8, rank=2), Policy(ratio=1)])
 def test_gated_in_place_and_bare_weights(trace, policy):
     model, x = Mixed().to(DEVICE), randn(3, 160, 16)
-    expected = weights_of(model) | {"w"} if policy.ratio > 1 else set()
+    expected = weights_of(model) | {"w"} if policy.ratio != 1 else set()
     assert_sketches(model, rmm_fx.apply(trace(model, x), policy), x, expected, draws=60)
 
 

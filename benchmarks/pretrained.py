@@ -1,0 +1,63 @@
+"""Workloads with pretrained weights and real text.
+
+A noise limit keeps the rows that matter. Random weights make all rows alike, and so show nothing.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+import transformers
+
+from benchmarks import tasks
+from benchmarks.workloads import Workload
+
+
+def _first_batch(name: str, model: str, data: Path | None, count: int) -> Workload:
+    task = tasks.build(name, model, data, count)
+    batch = task.batch(task.train, torch.arange(count))
+    # Copies, without the mark that makes their length dynamic.
+    return Workload(task.model, {key: value.clone() for key, value in batch.items()})
+
+
+def mrpc(data: Path | None) -> Workload:
+    """roberta-base on the first 32 pairs, padded to the longest."""
+    return _first_batch("mrpc", "FacebookAI/roberta-base", data, 32)
+
+
+def smollm2(data: Path | None) -> Workload:
+    """SmolLM2-135M-Instruct on 8 x 256 tokens of WikiText-2."""
+    return _first_batch("lm", tasks.DEFAULT_MODELS["lm"], data, 8)
+
+
+def t5(data: Path | None) -> Workload:
+    return _first_batch("t5", tasks.DEFAULT_MODELS["t5"], data, 16)
+
+
+def smollm2_lora(data: Path | None) -> Workload:
+    """The same with LoRA, on the first 8 paragraphs, padded to the longest."""
+    name = tasks.DEFAULT_MODELS["lora"]
+    lines = [line for line in tasks.wikitext(data, "train").splitlines() if len(line) > 200][:8]
+    batch = transformers.AutoTokenizer.from_pretrained(name)(
+        lines, padding=True, truncation=True, max_length=256, return_tensors="pt"
+    )
+    labels = batch.input_ids.masked_fill(batch.attention_mask == 0, -100)
+    return Workload(tasks.build("lora", name, data, 1).model, {**batch, "labels": labels})
+
+
+WORKLOADS: dict[str, Callable[[Path | None], Workload]] = {
+    "mrpc": mrpc,
+    "smollm2": smollm2,
+    "smollm2-lora": smollm2_lora,
+    "t5": t5,
+}
+
+
+def build(name: str, device: torch.device, data: Path | None) -> Workload:
+    """In fp32. `data` is as for `tasks.build`."""
+    torch.manual_seed(0)
+    workload = WORKLOADS[name](data)
+    batch = {key: value.to(device) for key, value in workload.batch.items()}
+    return Workload(workload.model.to(device).train(), batch)
