@@ -64,7 +64,8 @@ class Limited:
         if self.payoff is None:
             return Products([y.T @ x for y in output_grads])
 
-        basis, whole = self.basis.of(x), fused_sizes(x)
+        whole = fused_sizes(x)
+        basis = self.basis.of(x, whole)
         if self.basis.rank:
             sampled = residual_sizes(x, whole, basis)
         else:
