@@ -13,6 +13,7 @@ from rmm_fx.sketches.basis import Basis, Summary
 from rmm_fx.sketches.estimator import Fixed, TakeRows, WithinNoise
 from rmm_fx.sketches.factors import Products
 from rmm_fx.sketches.live_rows import Payoff
+from rmm_fx.sketches.randomness import key_of
 from rmm_fx.sketches.sizes import fused_sizes, residual_sizes
 from rmm_fx.sketches.sums import widen
 
@@ -44,7 +45,7 @@ class Limited:
             return {}
         exact_runs = self.rows.min_rows * (int(x.shape[1]) // self.run_length)
         runs = x.reshape(-1, self.run_length)
-        return storage.in_eight_bits(widen(runs), seed + stream, exact_runs, runs)
+        return storage.in_eight_bits(widen(runs), key_of(seed, stream), exact_runs, runs)
 
     def factorise(
         self,
@@ -77,7 +78,7 @@ class Limited:
                 *map(basis.get, ("centre", "directions", "coordinates")),
                 list(output_grads),
                 torch.stack([fused_sizes(y) for y in output_grads]),
-                seed + stream,
+                *(seed, stream),
                 *(float(max_noise), self.rows.min_rows, *self.payoff, list(labels)),
             )
         )

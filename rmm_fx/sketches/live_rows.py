@@ -41,7 +41,8 @@ def weight_gradients(
     coordinates: Tensor | None,
     output_grads: list[Tensor],
     y_sizes: Tensor,
-    key: Tensor,
+    seed: Tensor,
+    stream: int,
     max_noise: float,
     min_rows: int,
     least_rows: int,
@@ -55,7 +56,7 @@ def weight_gradients(
         weights = limit.row_weights(x_sizes, y_sizes, max_noise, min_rows).to(x.dtype)
         # This must not depend on the draw, or it would bias the result. NaN fails it too.
         pays = weights.reciprocal().mean(dtype=torch.float32) < most_share
-        drawn = limit.draw(weights.double(), key)
+        drawn = limit.draw(weights.double(), seed + stream)
         rows = drawn.nonzero()[:, 0] if pays else None
     meters.note(labels, 1 if rows is None else len(rows) / len(x))
     with torch.autocast(x.device.type, enabled=False):

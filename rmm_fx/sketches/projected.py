@@ -15,6 +15,7 @@ from rmm_fx.sketches.basis import Basis, Summary, exact_rows
 from rmm_fx.sketches.estimator import Fixed, TakeRows
 from rmm_fx.sketches.factors import Factors, cast_for_matmul
 from rmm_fx.sketches.projections import CountSketch
+from rmm_fx.sketches.randomness import key_of
 from rmm_fx.sketches.sums import column_sums
 
 
@@ -39,7 +40,7 @@ class Projected:
         return Fixed(max(self.rows.ratio / 2, 1), self.rows.min_rows) if self.bits else self.rows
 
     def summarise(self, x: Tensor, seed: Tensor, stream: int) -> Summary:
-        summary, key = self.basis.of(x), seed + stream
+        summary, key = self.basis.of(x), key_of(seed, stream)
         sketch = self._project(x, key)
         if self.basis.center:
             sketch = sketch - self._project(x.new_ones(x.shape[0], 1), key) * summary["centre"]
@@ -58,7 +59,7 @@ class Projected:
         stream: int,
         labels: Sequence[int] = (),
     ) -> Factors:
-        dtype, key = output_grads[0].dtype, seed + stream
+        dtype, key = output_grads[0].dtype, key_of(seed, stream)
         lefts = [self._project(y, key) for y in output_grads]
         lefts, right = cast_for_matmul(lefts, storage.restore(summary), dtype)
         sums = [column_sums(y) for y in output_grads] if self.basis.center else None

@@ -104,6 +104,12 @@ def first_words(key: Tensor, count: int) -> Tensor:
     return random_words(key, torch.arange(count, device=key.device))
 
 
+@opaque_on_cpu
+def key_of(seed: Tensor, stream: int) -> Tensor:
+    """Inside a fused kernel, this constant would make each layer's kernel one more to compile."""
+    return seed + stream
+
+
 def signs_of(words: Tensor) -> Tensor:
     """-1.0 or 1.0 for each random word."""
     return (words >> 31).float() * 2 - 1
