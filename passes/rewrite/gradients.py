@@ -75,8 +75,11 @@ def replace_gradients(
     draw: Draw,
     whole: Collection[Node],
     labels: Sequence[int],
-) -> None:
-    """`summary` is forward's, if it saved one. Backward has all rows of the `whole` nodes."""
+) -> list[Node]:
+    """Returns the new gradients.
+
+    `summary` is forward's, if it saved one. Backward has all rows of the `whole` nodes.
+    """
     first = group.layers[0]
     x, last = first.activation, joint.sorted(layer.gradient for layer in group.layers)[-1]
     program = RowProgram(x.node, (), (x.node,))
@@ -115,13 +118,14 @@ def replace_gradients(
     replaced = [n for layer in group.layers for n in (layer.gradient, *layer.bias_gradients * sums)]
     for old, new in zip(replaced, results, strict=True):
         old.replace_all_uses_with(new)
+    return [results[replaced.index(layer.gradient)] for layer in group.layers]
 
 
-def skip_dead_rows(matmul: Node, payoff: Payoff) -> None:
+def skip_dead_rows(matmul: Node, payoff: Payoff, after: Node | None) -> None:
     """Have an input gradient leave out the rows that have no gradient."""
     (result,) = insert(
-        lambda y, weight: [input_gradient(y, weight, peaks(y), *payoff)],
-        nodes.matrices(matmul),
+        lambda y, weight, *first: [input_gradient(y, weight, peaks(y), *payoff, *first)],
+        [*nodes.matrices(matmul), *filter(None, [after])],
         matmul,
         BACKWARD,
     )

@@ -10,6 +10,8 @@ from torch.fx import Node
 
 from rmm_fx import _torch
 from rmm_fx.passes.choose import Exact
+from rmm_fx.passes.find.matrices import unwrap
+from rmm_fx.passes.graph import nodes
 from rmm_fx.passes.graph.inputs import Inputs
 from rmm_fx.passes.graph.insert import FORWARD, insert
 from rmm_fx.passes.graph.joint import Joint
@@ -40,12 +42,18 @@ def rewrite(joint: Joint, plan: Plan, inputs: Inputs) -> set[Node]:
 
     # A tensor that backward computes whole for other reasons is gathered, not computed again.
     whole = plan.saved | {move.activation for move in plan.priced}
+    # A wide input is used up before its gradient is made. Or Inductor would compute it in the same
+    # kernel as the gradients of what it is made from, and hold them all at once.
+    go_first: dict[Node, Node] = {}
     for group, estimator in sketched.items():
         labels = [inputs.trainable[layer.weight].label or layer.weight for layer in group.layers]
         summary = summaries.get(group)
-        replace_gradients(joint, group, estimator, summary, draws[group], whole, labels)
+        gradients = replace_gradients(joint, group, estimator, summary, draws[group], whole, labels)
+        layer = group.layers[0]
+        if len(gradients) == 1 and layer.shape[1] > layer.shape[0]:
+            go_first[layer.output_grad.node] = gradients[0]
     for matmul, payoff in plan.searches.items():
-        skip_dead_rows(matmul, payoff)
+        skip_dead_rows(matmul, payoff, go_first.get(unwrap(nodes.source(matmul)).node))
     _torch.sort_topologically(joint.graph)
     joint.graph.eliminate_dead_code()
     return saved

@@ -92,3 +92,15 @@ def partitioning_again() -> contextlib.AbstractContextManager[Any]:
         enable_remote_autograd_cache=False,
         _sync_decision_cross_ranks=False,
     )
+
+
+def written_once(matrix: torch.Tensor) -> torch.Tensor:
+    """While the pass traces, have Inductor keep a matrix in one buffer for all of its readers.
+
+    It would otherwise write a copy for each custom operator, and the terms of it for the others.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        return matrix
+    if need("fx.experimental.proxy_tensor", "get_proxy_mode")() is None:
+        return matrix
+    return need("_inductor.inductor_prims", "force_stride_order")(matrix, [matrix.shape[1], 1])

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from rmm_fx import _torch
 from rmm_fx.sketches import live_rows, storage, table
 from rmm_fx.sketches.basis import Basis, Summary
 from rmm_fx.sketches.estimator import Fixed, TakeRows, WithinNoise
@@ -65,6 +66,7 @@ class Limited:
         if self.payoff is None:
             return Products([y.T @ x for y in output_grads])
 
+        x = _torch.written_once(x)
         whole = fused_sizes(x)
         basis = self.basis.of(x, whole)
         if self.basis.rank:

@@ -102,9 +102,17 @@ def _from_rows(
 
 @torch.library.custom_op("rmm_fx::input_gradient", mutates_args=())
 def input_gradient(
-    y: Tensor, weight: Tensor, peaks: Tensor, least_rows: int, most_share: float
+    y: Tensor,
+    weight: Tensor,
+    peaks: Tensor,
+    least_rows: int,
+    most_share: float,
+    after: Tensor | None = None,
 ) -> Tensor:
-    """`y @ weight`, exactly, from the rows whose largest entry, in `peaks`, is not zero."""
+    """`y @ weight`, exactly, from the rows whose largest entry, in `peaks`, is not zero.
+
+    `after` is not read. It only keeps a compiler from running this before that exists.
+    """
     rows = peaks.nonzero()[:, 0] if len(y) > least_rows and not _is_capturing(y) else None
     with torch.autocast(y.device.type, enabled=False):
         if rows is None or len(rows) >= most_share * len(y):
