@@ -7,22 +7,30 @@ from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Callable, Collection
+from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks import architectures, plots, results, speed
 from benchmarks.tasks import GLUE_FIELDS
 from benchmarks.training_tables import Table, comparisons, grid, mean_over_tasks, summary
-from benchmarks.workloads import WORKLOADS
 
 DOCS = Path(__file__).parent.parent / "docs"
 _GLUE, _SMALL = list(GLUE_FIELDS), "MiniLM"
 _RATIOS = ["inductor", *(f"rmm:ratio={ratio}" for ratio in (1.1, 2, 5, 10))]
 
 
-def _speed(names: Collection[str], file: str = "speed", without: tuple[str, ...] = ()) -> Table:
-    records = [record for record in results.named(file) if record["workload"] in names]
-    return list(speed.table(records, without))
+def _speed(file: str, *without: str) -> Table:
+    return list(speed.table(results.named(file), without))
+
+
+def _noise() -> Table:
+    rows = [
+        (run["model"], run["task"], str(point["step"]), str(len(noise)), f"{max(noise):.3f}")
+        for run in results.named("variance")
+        for point in run.get("limit", ())
+        if (noise := point["noise"])
+    ]
+    return [("model", "task", "step", "layers", "largest noise"), *rows]
 
 
 def _sketches() -> Table:
@@ -35,15 +43,13 @@ TABLES: dict[str, Callable[[], Table]] = {
         architectures.HEADER,
         *architectures.rows(results.named("architectures")),
     ],
-    "speed-gpu": lambda: _speed(WORKLOADS, "speed-gpu"),
-    "speed-simulated": lambda: _speed(WORKLOADS, "speed-simulated"),
-    "speed-peers": lambda: _speed(["llama", "roberta-fp32"]),
+    "speed-gpu": lambda: _speed("speed-gpu"),
+    "speed-simulated": lambda: _speed("speed-simulated", "step, ms"),
     # These compile side by side, so their compile times say nothing.
-    "speed-sketches": lambda: _speed(["roberta-fp32-2k"], without=("workload", "compile time")),
-    "speed-others": lambda: _speed(
-        ["roberta", "causal-lm", "lora", "vit", "roberta-small", "roberta-10x"]
-    ),
-    "speed-kept-memory": lambda: _speed(["llama", "causal-lm", "lora"], "speed-kept-memory"),
+    "speed-default": lambda: _speed("speed-default", "compile time"),
+    "speed-peers": lambda: _speed("speed", "compile time", "rows kept"),
+    "speed-sketches": lambda: _speed("speed-sketches", "workload", "compile time"),
+    "noise": _noise,
     "glue": lambda: summary(comparisons(_GLUE, _SMALL, seeds=3)),
     "glue-mean": lambda: mean_over_tasks(comparisons(_GLUE, _SMALL, seeds=3)),
     "glue-ratios": lambda: grid(comparisons(_GLUE, _SMALL, seeds=1), _RATIOS),
