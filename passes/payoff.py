@@ -21,7 +21,7 @@ from rmm_fx.sketches.live_rows import Payoff
 # The most that looking may take, as a share of the matmul. A draw nearly always finds rows to leave
 # out, and a search for rows with no gradient often finds none.
 _FOR_A_DRAW, _FOR_A_SEARCH = 0.12, 0.05
-# On a CPU, the small operators that decide. On a GPU, their launches and the wait for the count.
+# The small operators that decide. On a GPU, their launches take about as long again.
 _DRAW_SECONDS, _SEARCH_SECONDS = 3e-4, 1e-4
 # A pass over a tensor costs about this share when it is fused with the kernel that writes it.
 _FUSED = 0.5
@@ -54,7 +54,11 @@ def _payoff(
     like: Tensor, rows: int, weights: int, read: int, gathered: int, fixed: float, allowed: float
 ) -> Payoff | None:
     """Looking takes `fixed` seconds and reads `read` entries of each row."""
+    if like.device.type == "mps":
+        # The limit is solved in fp64, which that device lacks.
+        return None
     device = machine.machine_for(like)
+    fixed *= 2 if device.launch else 1
     matmul, entry = 2 * weights / device.flops, like.element_size() / device.bandwidth
     spare = allowed * matmul - _FUSED * read * entry
     if spare * rows <= fixed:

@@ -24,6 +24,8 @@ HOOK_DID_NOT_RUN = (
 
 # The reasons for which a layer stays exact whatever the policy says.
 _OVERRULING = (Reason.DATA_DEPENDENT, Reason.REPLICATED, Reason.GROUPED)
+# And those for which it does under a noise limit.
+_OVERRULING_A_LIMIT = (Reason.EXPERTS, Reason.CUDA_GRAPHS)
 
 
 @dataclass(frozen=True)
@@ -86,7 +88,9 @@ def nothing_compiled(at_limit: bool) -> str:
 
 
 def _overruled(policy: Policy, report: Report) -> str | None:
-    layers = [layer for layer in report.layers if layer.reason in _OVERRULING]
+    asked = policy.sketch != AUTO or any("max_noise" in rule for rule in policy.layers.values())
+    overruling = _OVERRULING + _OVERRULING_A_LIMIT * asked
+    layers = [layer for layer in report.layers if layer.reason in overruling]
     if not layers or (policy.sketch == AUTO and not policy.layers):
         return None
     reasons = "; ".join(dict.fromkeys(str(layer.reason) for layer in layers))

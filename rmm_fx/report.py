@@ -20,7 +20,10 @@ class Reason(enum.StrEnum):
     RATIO_ONE = "ratio is 1"
     FEW_ROWS = "no more rows than min_rows; use a larger batch or lower min_rows"
     HEAD = "a vocabulary-sized output head; match it with a layers rule to sketch it"
-    NO_GAIN = "too small for a sketch to save time on this device; name a sketch to force one"
+    NO_GAIN = (
+        "too small for a sketch to save time on this device; to force one, give "
+        'sketch="importance" with a max_noise or a ratio'
+    )
     NARROW = "its input is too narrow to gain from a sketch; name a sketch to force one"
     DATA_DEPENDENT = "its row count depends on the data"
     REPLICATED = "tensor-parallel ranks each hold a copy, and their gradients must agree"

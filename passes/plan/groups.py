@@ -24,6 +24,8 @@ from rmm_fx.sketches.live_rows import CHUNK_ROWS, Payoff
 
 # Where the row count varies, this batch says little of the next: these stand in for it.
 _LARGE_BATCH, _HUGE_BATCH = 2**14, 2**26
+# Under a noise limit, later batches are taken to be this many times as large, and no smaller.
+_GROWTH, _SMALL_BATCH = 4, 512
 
 
 @dataclass(frozen=True, eq=False)
@@ -103,7 +105,7 @@ def group_layers(joint: Joint, layers: Sequence[Layer], inputs: Inputs) -> list[
             head=layer.weight in embedded or (layer.last and is_head(layer.shape, vocabularies)),
             complex=nodes.value(layer.gradient).is_complex(),
             grouped=layer.offsets is not None,
-            batched=operator_name(layer.gradient) == "bmm",
+            batched=layer.experts > 1,
             cuda_graphs=_in_cuda_graphs(layer.gradient),
             replicated=weight.replicated,
             data_dependent=_torch.depends_on_data(rows),
@@ -131,7 +133,8 @@ def searches_that_pay(input_gradients: Sequence[Node]) -> dict[Node, Payoff]:
 
 
 def _typical(rows: int) -> int:
-    return rows if isinstance(rows, int) else max(_torch.hint(rows), _LARGE_BATCH)
+    """Where the count varies, a tiny batch still pays for the kernels that a large one needs."""
+    return rows if isinstance(rows, int) else max(_GROWTH * _torch.hint(rows), _SMALL_BATCH)
 
 
 def _in_cuda_graphs(node: Node) -> bool:

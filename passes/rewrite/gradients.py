@@ -39,9 +39,10 @@ def weight_gradient(
 ) -> Tensor:
     """One layer's estimate in the form that the graph wants it. `offsets` count all the rows."""
     if isinstance(factors, Products):
-        return (
-            factors.gradients[index].T.contiguous() if layer.flipped else factors.gradients[index]
-        )
+        product = factors.gradients[index]
+        product = product.T.contiguous() if layer.flipped else product
+        # An einsum makes a batched matmul of one weight.
+        return product[None] if nodes.value(layer.gradient).dim() == 3 else product
     left, right, drawn = factors.lefts[index], factors.right, factors.drawn
     if layer.flipped:
         left, right = right, left

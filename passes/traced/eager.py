@@ -77,7 +77,9 @@ class SketchedLinears(nn.Module):
         if obstacle and not exact and not torch.compiler.is_compiling():
             warnings.warn(f"rmm-fx: some layers stay exact: {obstacle}", RMMWarning, stacklevel=1)
         min_rows = 0 if isinstance(self.gradient, Exact) else self.gradient.rows.min_rows
-        labels = [] if torch.compiler.is_compiling() else [meters.watch(w) for w, _ in parameters]
+        labels = (
+            [] if torch.compiler.is_compiling() else [meters.watch(w, self) for w, _ in parameters]
+        )
         if training and labels:
             rows = 0 if obstacle else x.numel() // max(x.shape[-1], 1)
             fixed = 0 if isinstance(self.gradient, Exact) else self.gradient.matmul_rows.kept(rows)
@@ -111,7 +113,7 @@ class SketchedLinears(nn.Module):
         sizes = len(rows), rows.shape[1], [len(weight) for weight in weights]
         choice = payoff.tuned(self.choice, *sizes, rows) if self.choice.limited else self.choice
         gradient, summary = choice.without_input or choice.with_input, {}
-        outputs = {}
+        skips_rows, outputs = choice.limited and not torch.compiler.is_compiling(), {}
         with torch.autocast(device, enabled=False):
             # A summary in forward pays only if it lets the input go.
             if not (isinstance(gradient, Exact) or held or (gradient.reads_rows and not sources)):
@@ -123,7 +125,7 @@ class SketchedLinears(nn.Module):
                 own = [weights[index] for index in branch], [biases[index] for index in branch]
                 if any(weight.requires_grad for weight in own[0]):
                     named = [labels[index] for index in branch if labels]
-                    recipe = gradient, self.stream, rebuild, tuple(summary), choice.limited, named
+                    recipe = gradient, self.stream, rebuild, tuple(summary), skips_rows, named
                     results = _Linears.apply(recipe, len(branch), rows, *own[0], *own[1], *saved)
                 else:
                     results = [functional.linear(rows, *pair) for pair in zip(*own, strict=True)]
@@ -172,7 +174,7 @@ class _Linears(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, *output_grads: Tensor | None) -> tuple[Tensor | None, ...]:
-        gradient, stream, rebuild, summary_keys, limited, labels = ctx.recipe
+        gradient, stream, rebuild, summary_keys, skips_rows, labels = ctx.recipe
         count, tensors = len(output_grads), ctx.saved_tensors
         weights, seed, rest = tensors[:count], seed_from_bytes(tensors[count]), tensors[count + 1 :]
         summary = dict(zip(summary_keys, rest, strict=False))
@@ -200,7 +202,7 @@ class _Linears(torch.autograd.Function):
                     )
             input_grad = None
             for index, y in ys.items() if wants_input else ():
-                input_grad = _plus_product(input_grad, y, weights[index], limited)
+                input_grad = _plus_product(input_grad, y, weights[index], skips_rows)
         if torch.is_grad_enabled():
             # Under create_graph, the other gradients can be differentiated again; these cannot.
             sums = {}

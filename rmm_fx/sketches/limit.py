@@ -56,4 +56,4 @@ def _near_one(sizes: Tensor) -> Tensor:
 def draw(weights: Tensor, key: Tensor) -> Tensor:
     """Whether each row is drawn."""
     words = random_words(key, torch.arange(len(weights), device=weights.device))
-    return (words + 0.5) * weights < WORD
+    return (words.double() + 0.5) * weights < WORD

@@ -62,25 +62,24 @@ class Limited:
             x = storage.restore(summary).to(first.dtype).view(first.shape[0], -1)
             max_noise -= storage.most_noise(self.run_length)
         else:
-            x = take_rows(slice(None))
+            x = take_rows(slice(None)).to(first.dtype)
         if self.payoff is None:
             return Products([y.T @ x for y in output_grads])
 
         x = _torch.written_once(x)
         whole = fused_sizes(x)
-        basis = self.basis.of(x, whole)
-        if self.basis.rank:
+        # With no noise allowed, every row that counts is drawn, and a basis has nothing to lower.
+        basis = self.basis.of(x, whole) if max_noise else {}
+        if "directions" in basis:
             sampled = residual_sizes(x, whole, basis)
         else:
-            sampled = fused_sizes(x - basis["centre"]) if self.basis.center else whole
-        return Products(
-            live_rows.weight_gradients(
-                x,
-                torch.stack([sampled, whole]),
-                *map(basis.get, ("centre", "directions", "coordinates")),
-                list(output_grads),
-                torch.stack([fused_sizes(y) for y in output_grads]),
-                *(seed, stream),
-                *(float(max_noise), self.rows.min_rows, *self.payoff, list(labels)),
-            )
+            sampled = fused_sizes(x - basis["centre"]) if basis else whole
+        *gradients, _ = live_rows.weight_gradients(
+            x,
+            torch.stack([sampled, whole]),
+            *map(basis.get, ("centre", "directions", "coordinates")),
+            list(output_grads),
+            torch.stack([fused_sizes(y) for y in output_grads]),
+            *(seed, stream, float(max_noise), self.rows.min_rows, *self.payoff, list(labels)),
         )
+        return Products(gradients)

@@ -49,7 +49,10 @@ def weight_gradients(
     most_share: float,
     labels: list[int],
 ) -> list[Tensor]:
-    """`Y^T X` for each `Y`, from the rows that `limit` draws. `labels` are for `meters`."""
+    """`Y^T X` for each `Y`, from the rows that `limit` draws. `labels` are for `meters`.
+
+    An empty tensor ends the list, because Inductor's C++ wrapper crashes on a list of one.
+    """
     rows = None
     if len(x) > max(min_rows, least_rows) and not _is_capturing(x):
         # Rounded first, so that a row's chance is exactly the inverse of the weight that it gets.
@@ -61,18 +64,17 @@ def weight_gradients(
     meters.note(labels, 1 if rows is None else len(rows) / len(x))
     with torch.autocast(x.device.type, enabled=False):
         if rows is None:
-            return [y.T @ x for y in output_grads]
+            return [*(y.T @ x for y in output_grads), x.new_empty(0)]
         parts = {"centre": centre, "directions": directions, "coordinates": coordinates}
-        # With no noise allowed, every row that counts is drawn, and a basis has nothing to lower.
-        basis = {name: part for name, part in parts.items() if part is not None and max_noise}
-        return _from_rows(x, basis, output_grads, rows, weights)
+        basis = {name: part for name, part in parts.items() if part is not None}
+        return [*_from_rows(x, basis, output_grads, rows, weights), x.new_empty(0)]
 
 
 @weight_gradients.register_fake
 def _(x: Tensor, *arguments: object) -> list[Tensor]:
     output_grads = arguments[4]
     assert isinstance(output_grads, list)
-    return [x.new_empty(y.shape[1], x.shape[1]) for y in output_grads]
+    return [*(x.new_empty(y.shape[1], x.shape[1]) for y in output_grads), x.new_empty(0)]
 
 
 def _from_rows(

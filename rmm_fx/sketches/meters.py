@@ -13,16 +13,19 @@ from collections.abc import Iterable, Mapping
 
 from torch import Tensor
 
-# By the id of the weight, for as long as it lives.
+# By the id of the weight.
 _shares: dict[int, float | None] = {}
 _running = threading.local()
 
 
-def watch(weight: Tensor) -> int:
-    """Start to keep a weight's share. Returns its label."""
+def watch(weight: Tensor, owner: object = None) -> int:
+    """Keep a weight's share for as long as it lives, or else its `owner`. Returns its label.
+
+    Under Dynamo a weight has weak references anyway. Elsewhere one would stop `swap_tensors`.
+    """
     if id(weight) not in _shares:
         _shares[id(weight)] = None
-        weakref.finalize(weight, _shares.pop, id(weight))
+        weakref.finalize(weight if owner is None else owner, _shares.pop, id(weight))
     return id(weight)
 
 

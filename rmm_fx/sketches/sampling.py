@@ -76,7 +76,7 @@ def _draw(scores: Tensor, k: int, spare: int, offset: Tensor) -> tuple[Tensor, T
     c = target / total
     for _ in range(NEWTON_STEPS):
         capped = scores * c >= 1
-        c = torch.fmax(c, (target - capped.sum()) / torch.where(capped, 0, scores).sum())
+        c = torch.fmax(c, (target - capped.sum().float()) / scores.where(~capped, 0).sum())
     drawable = scores > 0
     probability = torch.where(drawable.sum() <= k, 1, (scores * c).clamp(max=1))
 
@@ -88,4 +88,4 @@ def _draw(scores: Tensor, k: int, spare: int, offset: Tensor) -> tuple[Tensor, T
     used = (drawn < rows) & (slots < k)
     drawn = torch.where(used, drawn, rows - 1)
     # The last term is NaN if any score is not finite.
-    return drawn, torch.where(used, WORD / spans[drawn], 0) + 0 * total
+    return drawn, torch.where(used, WORD / spans[drawn].float(), 0) + 0 * total

@@ -35,7 +35,7 @@ def peaks(x: Tensor) -> Tensor:
 def fused_sizes(x: Tensor) -> Tensor:
     """In one pass that Inductor can fuse. A row whose norm is in doubt gets its largest entry."""
     norms = row_norms(x)
-    return torch.where(_in_doubt(norms), peaks(x), norms / math.sqrt(int(x.shape[1])))
+    return torch.where(_in_doubt(norms), peaks(x), norms / torch.sym_sqrt(x.shape[1]))
 
 
 def _in_doubt(norms: Tensor) -> Tensor:

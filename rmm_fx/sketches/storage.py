@@ -24,7 +24,7 @@ def in_type_of(sketch: Tensor, x: Tensor) -> dict[str, Tensor]:
 def in_eight_bits(sketch: Tensor, key: Tensor, min_rows: int, x: Tensor) -> dict[str, Tensor]:
     """With a scale for each row, and rounded at random so that it stays unbiased."""
     k, width = sketch.shape
-    fractions = first_words(~key, width + k) / WORD
+    fractions = first_words(~key, width + k).float() / WORD
     # Sums of a row's and a column's offset are uniform and pairwise independent, which is enough.
     offsets = fractions[width:, None] + fractions[:width]
     scale = (sketch.abs().amax(1, keepdim=True) / _STEPS).clamp(min=torch.finfo(sketch.dtype).tiny)

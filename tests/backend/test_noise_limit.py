@@ -185,3 +185,81 @@ def test_rules_mix_limits_and_ratios(interface):
     run = interface(model, ratio=8, layers={"4": {"max_noise": 0}})
     assert noisy_names(model, padded(run), randn(256, 16), padded(model)) == {"1.weight"}
     assert rmm_fx.rows_kept(model) == {"1": 1 / 8, "4": 0.5}
+
+
+def test_at_zero_rows_that_equal_their_mean_still_count():
+    model = Custom(lambda m, x: m.layer((x > -99).float()) * x)
+    assert not noisy_names(model, rmm(model, max_noise=0), randn(256, 16))
+
+
+@pytest.mark.parametrize("options", [LIMIT, {"ratio": 4}])
+def test_draws_do_not_depend_on_the_default_type(options):
+    model, x = mlp(nn.ReLU), randn(256, 16)
+    usual = gradients(model, through_apply(model, **options), x, seed=1)
+    torch.set_default_dtype(torch.float16)
+    try:
+        found = gradients(model, through_apply(model, **options), x, seed=1)
+    finally:
+        torch.set_default_dtype(torch.float32)
+    torch.testing.assert_close(found, usual)
+
+
+def test_an_einsum_is_a_plain_layer():
+    model = Custom(lambda m, x: torch.einsum("bti,io->bto", x.sin(), m.w))
+    assert_sketches(model, rmm(model, **LIMIT), randn(3, 96, 16), {"w"}, 40)
+
+
+def test_a_limit_that_was_asked_for_and_cannot_apply_is_reported():
+    model = Custom(lambda m, x: torch.bmm(x.sin(), m.experts))
+    with pytest.warns(rmm_fx.RMMWarning, match="stay exact .* only at a fixed ratio"):
+        gradients(model, rmm(model, sketch="importance", **LIMIT), randn(3, 96, 16))
+
+
+class WideGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, w):
+        ctx.save_for_backward(x)
+        return x @ w.bfloat16()
+
+    @staticmethod
+    def backward(ctx, y):
+        return None, ctx.saved_tensors[0].float().T @ y.float()
+
+
+@pytest.mark.parametrize("rows", [256, 6])
+@pytest.mark.filterwarnings("ignore:.*no layer is sketched")
+def test_a_gradient_in_another_type_than_its_input(rows):
+    model = Custom(lambda m, x: WideGradient.apply(x.detach().bfloat16(), m.w) + x)
+    assert not noisy_names(model, rmm(model, dynamic=True, max_noise=0), randn(rows, 16))
+
+
+def test_the_output_width_may_vary():
+    model, x = Custom(None), randn(256, 16)
+    compiled = rmm(lambda x, like: x.sin() @ model.w[:, : len(like)], **LIMIT)
+    counters.clear()
+    for width in (5, 9):
+        like = torch.empty(width)
+        torch._dynamo.mark_dynamic(like, 0)
+        compiled(x, like).sum().backward()
+    assert counters["stats"]["unique_graphs"] == 1
+
+
+@pytest.mark.real_costs
+def test_small_batches_of_varying_size_get_no_operator_of_ours(capture):
+    model = nn.Sequential(nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256)).to(DEVICE)
+    graphs = capture(model, randn(100, 256), dynamic=True, **LIMIT)
+    assert not [
+        name for name in operators(graphs.forward) + operators(graphs.backward) if "::" in name
+    ]
+
+
+@pytest.mark.real_costs
+def test_the_result_of_apply_compiles_for_varying_shapes_and_loads_by_swapping():
+    model = nn.Sequential(nn.GELU(), nn.Linear(512, 512)).to(DEVICE)
+    applied, x = through_apply(model, **LIMIT), randn(1500, 512)
+    exact = gradients(model, model, x)["input"]
+    assert close(gradients(model, applied, x)["input"], exact)
+    model.zero_grad()
+    torch.utils.swap_tensors(model[1].weight, nn.Parameter(model[1].weight.detach().clone()))
+    compiled = torch.compile(applied, backend="aot_eager", dynamic=True, fullgraph=True)
+    assert close(gradients(model, compiled, x)["input"], exact)

@@ -36,7 +36,7 @@ def test_a_region_with_torchs_own_budget():
 
 def test_the_cpp_wrapper():
     model = mlp()
-    compiled = rmm(model, compiler="inductor", cpp_wrapper=True)
+    compiled = rmm(model, compiler="inductor", cpp_wrapper=True, layers={"4": {"max_noise": 0.1}})
     assert_sketches(model, compiled, randn(256, 16), weights_of(model))
 
 
