@@ -33,6 +33,10 @@ def _noise() -> Table:
     return [("model", "task", "step", "layers", "largest noise"), *rows]
 
 
+def _scratch(bf16: bool) -> Table:
+    return summary([pair for pair in comparisons(["scratch"]) if pair.runs[0]["bf16"] == bf16])
+
+
 def _sketches() -> Table:
     pairs = comparisons(["sst2"], _SMALL, seeds=1)
     return summary([pair for pair in pairs if "ratio=5" in pair.variant])
@@ -45,8 +49,8 @@ TABLES: dict[str, Callable[[], Table]] = {
     ],
     "speed-gpu": lambda: _speed("speed-gpu"),
     "speed-simulated": lambda: _speed("speed-simulated", "step, ms"),
-    # These compile side by side, so their compile times say nothing.
-    "speed-default": lambda: _speed("speed-default", "compile time"),
+    "speed-default": lambda: _speed("speed-default"),
+    # Several of these compile side by side, so their compile times say nothing.
     "speed-peers": lambda: _speed("speed", "compile time", "rows kept"),
     "speed-sketches": lambda: _speed("speed-sketches", "workload", "compile time"),
     "noise": _noise,
@@ -56,7 +60,8 @@ TABLES: dict[str, Callable[[], Table]] = {
     "glue-sketches": _sketches,
     "glue-roberta": lambda: summary(comparisons(_GLUE, "roberta-base")),
     "language-models": lambda: summary(comparisons(["lm", "lora", "t5"])),
-    "scratch": lambda: summary(comparisons(["scratch"])),
+    "scratch": lambda: _scratch(bf16=True),
+    "scratch-default": lambda: _scratch(bf16=False),
 }
 
 

@@ -2,8 +2,26 @@ import pytest
 
 from benchmarks import architectures
 
+# One of each family runs by default.
+QUICK = {
+    "roberta",
+    "gpt2",
+    "llama",
+    "gemma2",
+    "t5",
+    "vit",
+    "convnext",
+    "whisper",
+    "mixtral",
+    "qwen3_moe",
+}
+NAMES = [
+    name if name in QUICK else pytest.param(name, marks=pytest.mark.slow)
+    for name in architectures.ARCHITECTURES
+]
 
-@pytest.mark.parametrize("name", architectures.ARCHITECTURES)
+
+@pytest.mark.parametrize("name", NAMES)
 def test_trains_without_bias_in_fewer_bytes(name):
     result = architectures.sweep(name)
     assert not result["faults"]

@@ -102,7 +102,7 @@ def test_lora_sketches_adapters_from_the_first_block_and_saves_memory(dropout):
         assert varying(model, lambda: compiled(**batch).loss) == sketched
 
 
-@pytest.mark.parametrize("lora", [False, True])
+@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.slow)])
 def test_trainer_with_checkpointing_autocast_and_varying_lengths(tmp_path, lora):
     """Trainer runs the model through Accelerate, so this covers both."""
     model, batch = architectures.build("llama", DEVICE)
