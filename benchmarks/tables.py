@@ -33,10 +33,6 @@ def _noise() -> Table:
     return [("model", "task", "step", "layers", "largest noise"), *rows]
 
 
-def _scratch(bf16: bool) -> Table:
-    return summary([pair for pair in comparisons(["scratch"]) if pair.runs[0]["bf16"] == bf16])
-
-
 def _sketches() -> Table:
     pairs = comparisons(["sst2"], _SMALL, seeds=1)
     return summary([pair for pair in pairs if "ratio=5" in pair.variant])
@@ -60,8 +56,7 @@ TABLES: dict[str, Callable[[], Table]] = {
     "glue-sketches": _sketches,
     "glue-roberta": lambda: summary(comparisons(_GLUE, "roberta-base")),
     "language-models": lambda: summary(comparisons(["lm", "lora", "t5"])),
-    "scratch": lambda: _scratch(bf16=True),
-    "scratch-default": lambda: _scratch(bf16=False),
+    "scratch": lambda: summary(comparisons(["scratch"])),
 }
 
 

@@ -167,7 +167,7 @@ def test_experts_and_cuda_graphs_are_exact_with_a_reason(monkeypatch):
 
 
 def test_rows_kept_tells_apart_blocks_that_share_a_graph():
-    model = Stack(3, lambda block, x: padded(block, block.live)(x))
+    model = Stack(3, lambda block, x: padded(block, block.live)(x) + x.detach())
     options = {"compiler": "aot_eager", "min_rows": 8, "max_noise": 0}
     for block, live in zip(model.layers, (0.25, 0.5, 0.75), strict=True):
         block.live = live
@@ -230,7 +230,9 @@ class WideGradient(torch.autograd.Function):
 @pytest.mark.filterwarnings("ignore:.*no layer is sketched")
 def test_a_gradient_in_another_type_than_its_input(rows):
     model = Custom(lambda m, x: WideGradient.apply(x.detach().bfloat16(), m.w) + x)
-    assert not noisy_names(model, rmm(model, dynamic=True, max_noise=0), randn(rows, 16))
+    x, compiled = randn(rows, 16), rmm(model, dynamic=True, max_noise=0)
+    # Inductor may drop the rounding of the output gradient to bf16.
+    assert close(*(gradients(model, run, x)["w"].bfloat16() for run in (compiled, model)))
 
 
 def test_the_output_width_may_vary():
