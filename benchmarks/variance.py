@@ -71,7 +71,8 @@ def agreement(task: Task, batch: Batch, bf16: bool, passes: int = 64) -> dict[st
         if layer.noise > 1e-3
     ]
     weights = [task.model.get_parameter(f"{layer.name}.weight") for layer in layers]
-    compiled = torch.compile(task.model, backend="rmm", dynamic=False, options={"policy": policy})
+    options: dict[str, Any] = {"policy": policy}
+    compiled = torch.compile(task.model, backend="rmm", dynamic=False, options=options)
     sums = [torch.zeros_like(weight, dtype=torch.float64) for weight in weights]
     squares = [0.0] * len(weights)
     for _ in range(passes):
