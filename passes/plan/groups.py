@@ -20,7 +20,7 @@ from rmm_fx.passes.graph.inputs import Inputs, Weight
 from rmm_fx.passes.graph.joint import Joint
 from rmm_fx.report import Reason
 from rmm_fx.sketches.estimator import Estimator, Fixed, summary_bytes
-from rmm_fx.sketches.live_rows import CHUNK_ROWS, Payoff
+from rmm_fx.sketches.live_rows import CHUNK_ROWS, Payoff, sums_in_chunks
 
 # Where the row count varies, this batch says little of the next: these stand in for it.
 _LARGE_BATCH, _HUGE_BATCH = 2**14, 2**26
@@ -87,7 +87,7 @@ class Group:
         rows = estimator.matmul_rows.kept(_torch.hint(first.activation.rows)) * first.experts
         width = first.activation.width + sum(layer.output_grad.width for layer in self.layers)
         like = nodes.value(first.gradient)
-        if not isinstance(estimator.rows, Fixed) and like.is_cpu and like.element_size() > 2:
+        if not isinstance(estimator.rows, Fixed) and sums_in_chunks(like):
             rows = min(rows, CHUNK_ROWS)
         return rows * width * like.element_size()
 

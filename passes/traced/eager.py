@@ -111,7 +111,7 @@ class SketchedLinears(nn.Module):
         held = self.held and x.requires_grad and x.is_contiguous() and rows.dtype == x.dtype
         rebuild = self.rebuild if sources else None
         sizes = len(rows), rows.shape[1], [len(weight) for weight in weights]
-        choice = payoff.tuned(self.choice, *sizes, rows) if self.choice.limited else self.choice
+        choice = payoff.tuned(self.choice, *sizes, rows)
         gradient, summary = choice.without_input or choice.with_input, {}
         skips_rows, outputs = choice.limited and not torch.compiler.is_compiling(), {}
         with torch.autocast(device, enabled=False):

@@ -86,8 +86,7 @@ def _from_rows(
         results = [left.T @ right for left in lefts]
     else:
         results = [x.new_zeros(y.shape[1], x.shape[1]) for y in ys]
-    # A sum over chunks in 16 bits would round once for each.
-    for chunk in _chunks(rows, x) if x.element_size() > 2 else [rows]:
+    for chunk in _chunks(rows, x) if sums_in_chunks(x) else [rows]:
         right = _gathered(x, chunk)
         right = widen(right) if x.dtype == torch.float16 else right
         if "centre" in basis:
@@ -129,6 +128,11 @@ def input_gradient(
 @input_gradient.register_fake
 def _(y: Tensor, weight: Tensor, *_: object) -> Tensor:
     return y.new_empty(y.shape[0], weight.shape[1])
+
+
+def sums_in_chunks(like: Tensor) -> bool:
+    """Whether a weight gradient takes `CHUNK_ROWS` at a time. In 16 bits each would round it."""
+    return like.is_cpu and like.element_size() > 2
 
 
 def _is_capturing(x: Tensor) -> bool:
