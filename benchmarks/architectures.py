@@ -19,13 +19,14 @@ from torch import Tensor
 import rmm_fx
 from benchmarks import results
 from benchmarks.bias import Evidence, gather_evidence
+from rmm_fx.operators.lazy import LazyTensor
 from rmm_fx.report import format_table
 
 _LEAST_DRAWS = 24
 # An untrained model's gradient is mostly noise. This ratio has a twelfth of the default's variance
 # or less, so tens of draws show a wrong scale that would otherwise take thousands.
 _JUDGED_RATIO = 1.25
-_VOCABULARY = 300
+_VOCABULARY, _LARGE_VOCABULARY = 300, 16384
 _COMMON = {"vocab_size": _VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
 _SIZES = {
     "hidden_size": 64,
@@ -161,6 +162,33 @@ def judge(model: Any, run: Callable[..., Any], batch: dict[str, Any]) -> dict[st
             exact[name], sizes[name] = torch.zeros_like(exact[name]), float(weight.norm())
     pairs = ((gradients(run), exact) for _ in itertools.count())
     return gather_evidence(pairs, _LEAST_DRAWS, sizes)
+
+
+def check_head(name: str, compiler: str = "aot_eager") -> results.Record:
+    """With a vocabulary worth chunking: the head's fate, and its results' errors against eager."""
+    model, batch = build(name, vocab_size=_LARGE_VOCABULARY)
+    weights = [weight for weight in model.eval().parameters() if weight.requires_grad]
+
+    def results_of(run: Callable[..., Any]) -> tuple[Tensor, Tensor, Tensor]:
+        output = run(**batch)
+        gradients = torch.autograd.grad(output.loss, weights, materialize_grads=True)
+        return output.loss, torch.cat([g.flatten() for g in gradients]), output.logits
+
+    wanted = results_of(model)
+    options: dict[str, Any] = {"compiler": compiler, "max_noise": 0}
+    found = results_of(torch.compile(model, backend="rmm", options=options))
+    unread = isinstance(found[2], LazyTensor) and not found[2].promise.family.read
+    (head,) = rmm_fx.explain(model, **batch).heads
+    errors = [(a - b).float().norm() / b.float().norm() for a, b in zip(found, wanted, strict=True)]
+    return {
+        "head": head.reason.name if head.reason else "chunked" if unread else "read",
+        # In units of the type's rounding.
+        "head_error": float(torch.stack(errors).detach().max()) / torch.finfo(model.dtype).eps,
+    }
+
+
+def has_head(name: str) -> bool:
+    return "Classification" not in ARCHITECTURES[name][0]
 
 
 def sweep(name: str, compiler: str = "aot_eager") -> results.Record:

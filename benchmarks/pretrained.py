@@ -5,6 +5,7 @@ A noise limit keeps the rows that matter. Random weights make all rows alike, an
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from pathlib import Path
 
@@ -27,9 +28,23 @@ def mrpc(data: Path | None) -> Workload:
     return _first_batch("mrpc", "FacebookAI/roberta-base", data, 32)
 
 
-def smollm2(data: Path | None) -> Workload:
-    """SmolLM2-135M-Instruct on 8 x 256 tokens of WikiText-2."""
-    return _first_batch("lm", tasks.DEFAULT_MODELS["lm"], data, 8)
+def smollm2(data: Path | None, sequences: int = 8) -> Workload:
+    """SmolLM2-135M-Instruct on sequences of 256 tokens of WikiText-2."""
+    return _first_batch("lm", tasks.DEFAULT_MODELS["lm"], data, sequences)
+
+
+def masked_lm(data: Path | None) -> Workload:
+    """roberta-base on 16 x 128 tokens of WikiText-2, of which 15% are masked."""
+    name = "FacebookAI/roberta-base"
+    tokenizer = transformers.AutoTokenizer.from_pretrained(name)
+    tokens = tokenizer(tasks.wikitext(data, "train")[:20000], verbose=False).input_ids
+    ids = torch.tensor(tokens[: 16 * 128]).view(16, 128)
+    masked = torch.rand(ids.shape) < 0.15
+    batch = {
+        "input_ids": ids.masked_fill(masked, tokenizer.mask_token_id),
+        "labels": ids.masked_fill(~masked, -100),
+    }
+    return Workload(transformers.AutoModelForMaskedLM.from_pretrained(name), batch)
 
 
 def t5(data: Path | None) -> Workload:
@@ -49,7 +64,9 @@ def smollm2_lora(data: Path | None) -> Workload:
 
 WORKLOADS: dict[str, Callable[[Path | None], Workload]] = {
     "mrpc": mrpc,
+    "masked-lm": masked_lm,
     "smollm2": smollm2,
+    "smollm2-4k": functools.partial(smollm2, sequences=16),
     "smollm2-lora": smollm2_lora,
     "t5": t5,
 }

@@ -3,23 +3,31 @@
 eager, inductor    as they sound
 checkpoint         Inductor, with Hugging Face's checkpointing on
 budget=0.5         Inductor, with torch's `activation_memory_budget`
+chunked            Inductor, on a causal model rewritten to use `F.linear_cross_entropy` in chunks
+auto_chunker       Inductor's pass of that name, on a model wrapped to return its loss alone
 rmm                this product; options follow a colon, as in `rmm:ratio=8,sketch=dct`
+checkpoint+rmm     any of these, with Hugging Face's checkpointing on
 """
 
 from __future__ import annotations
 
 import contextlib
+import functools
 import json
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch import Tensor
+from torch.nn import functional
 
 import rmm_fx
 from rmm_fx import _torch
 from rmm_fx.backend.options import parse_options
 
 _SETTINGS = contextlib.ExitStack()
+_CHECKPOINTED = "checkpoint+"
 
 
 def rmm_options(variant: str) -> dict[str, Any]:
@@ -37,7 +45,7 @@ def own_settings() -> contextlib.AbstractContextManager[Any]:
 
 def policy_of(variant: str) -> rmm_fx.Policy | None:
     """The policy of an rmm variant, without its options for the compiler."""
-    if variant.partition(":")[0] != "rmm":
+    if variant.removeprefix(_CHECKPOINTED).partition(":")[0] != "rmm":
         return None
     options = rmm_options(variant)
     return parse_options(options.pop("mode", None), options).policy
@@ -50,14 +58,20 @@ def prepare(
 
     Peers other than Inductor change torch's global settings: see `own_settings`.
     """
+    if variant == "checkpoint" or variant.startswith(_CHECKPOINTED):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+        _SETTINGS.enter_context(_torch.tracing_through_checkpoints())
+        variant = variant.partition("+")[2] or "inductor"
     kind, keywords = variant.partition(":")[0], rmm_options(variant)
     if kind == "eager":
         return model
     if kind == "rmm":
         keywords = {"backend": "rmm", "options": {**keywords, **more}}
-    elif kind == "checkpoint":
-        model.gradient_checkpointing_enable({"use_reentrant": False})
-        _SETTINGS.enter_context(_torch.tracing_through_checkpoints())
+    elif kind == "chunked":
+        model = functools.partial(_with_chunked_loss, model)
+    elif kind == "auto_chunker":
+        model = functools.partial(_loss_alone, model)
+        keywords = {"options": {"auto_chunker.enable": True}}
     elif kind.startswith("budget="):
         patch = _torch.need("_functorch.config", "patch")
         _SETTINGS.enter_context(patch(activation_memory_budget=float(kind[7:])))
@@ -66,3 +80,18 @@ def prepare(
     for block in blocks:
         block.compile(**keywords)
     return model if blocks else torch.compile(model, **keywords)
+
+
+def _loss_alone(model: Any, **batch: Tensor) -> Any:
+    return types.SimpleNamespace(loss=model(**batch).loss)
+
+
+def _with_chunked_loss(model: Any, labels: Tensor, **batch: Tensor) -> Any:
+    """It needs torch 2.13."""
+    loss = functional.linear_cross_entropy(
+        model.model(**batch).last_hidden_state.flatten(0, 1),
+        model.lm_head.weight,
+        functional.pad(labels[:, 1:], (0, 1), value=-100).flatten(),
+        options=torch.nn.LinearCrossEntropyOptions(),
+    )
+    return types.SimpleNamespace(loss=loss)

@@ -10,6 +10,7 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor, nn
+from transformers.loss.loss_utils import ForCausalLMLoss
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Workload:
     autocast: bool = False
     # For a model with no loss of its own: the gradient of its last hidden state.
     output_grad: Tensor | None = None
+    # The share of the rows that have a label. The simulated device cannot count them.
+    live_share: float = 1
 
     @property
     def weight_bytes(self) -> int:
@@ -51,7 +54,7 @@ def _llama_config(gpu: bool) -> Any:
     )
 
 
-def _native(model: nn.Module, gpu: bool) -> nn.Module:
+def _native(model: nn.Module, gpu: bool) -> Any:
     return model.to(torch.bfloat16 if gpu else torch.float32)
 
 
@@ -81,6 +84,60 @@ def causal_lm(gpu: bool) -> Workload:
     ids = torch.randint(config.vocab_size, (4, 2048 if gpu else 256))
     model = _native(transformers.LlamaForCausalLM(config), gpu)
     return Workload(model, {"input_ids": ids, "labels": ids})
+
+
+def llama_1b(gpu: bool) -> Workload:
+    """The whole shape of Llama 3.2 1B. It is for a GPU."""
+    config = _llama_config(gpu=True)
+    config.update({"vocab_size": 128256, "num_hidden_layers": 16, "tie_word_embeddings": True})
+    return _with_loss(transformers.LlamaForCausalLM(config), gpu)
+
+
+def gemma_270m(gpu: bool) -> Workload:
+    """The whole shape of Gemma 3 270M, two thirds of which is its vocabulary. It is for a GPU."""
+    config = transformers.Gemma3TextConfig(
+        vocab_size=262144,
+        hidden_size=640,
+        intermediate_size=2048,
+        num_hidden_layers=18,
+        num_attention_heads=4,
+        num_key_value_heads=1,
+        head_dim=256,
+        sliding_window=512,
+        use_cache=False,
+    )
+    return _with_loss(transformers.Gemma3ForCausalLM(config), gpu)
+
+
+def _with_loss(model: Any, gpu: bool) -> Workload:
+    ids = torch.randint(model.config.vocab_size, (8, 2048) if gpu else (1, 256))
+    return Workload(_native(model, gpu), {"input_ids": ids, "labels": ids})
+
+
+class _Head(nn.Module):
+    """A causal language model with no layers."""
+
+    def __init__(self, width: int, words: int) -> None:
+        super().__init__()
+        self.lm_head = nn.Linear(width, words, bias=False)
+
+    def model(self, inputs_embeds: Tensor) -> Any:
+        return transformers.modeling_outputs.BaseModelOutput(inputs_embeds)
+
+    def forward(self, inputs_embeds: Tensor, labels: Tensor) -> Any:
+        logits = self.lm_head(inputs_embeds)
+        loss = ForCausalLMLoss(logits, labels, self.lm_head.out_features)
+        return transformers.modeling_outputs.CausalLMOutput(loss, logits)
+
+
+def head(gpu: bool, live_share: float = 1) -> Workload:
+    """The head of Llama 3.2 1B, and on the CPU of SmolLM2-135M, with its loss."""
+    width, words, length = (2048, 128256, 2048) if gpu else (576, 49152, 256)
+    model = _native(_Head(width, words), gpu)
+    hidden = torch.randn(8, length, width, dtype=model.lm_head.weight.dtype, requires_grad=True)
+    labels = torch.randint(words, (8, length))
+    labels[:, round(live_share * length) :] = -100
+    return Workload(model, {"inputs_embeds": hidden, "labels": labels}, live_share=live_share)
 
 
 def roberta(
@@ -142,6 +199,10 @@ WORKLOADS: dict[str, Callable[[bool], Workload]] = {
     "roberta-fp32": functools.partial(roberta, autocast=False),
     "roberta-fp32-2k": functools.partial(roberta, autocast=False, sequences=(16, 16)),
     "causal-lm": causal_lm,
+    "llama-1b": llama_1b,
+    "gemma-270m": gemma_270m,
+    "head": head,
+    "head-half-ignored": functools.partial(head, live_share=0.5),
     "lora": lora,
     "vit": vit,
     "rnn": rnn,

@@ -29,6 +29,9 @@ class GraphReport:
     # Inputs that look like a layer's weight, and why the pass could not take them for one.
     skipped: Mapping[int, Reason]
     peak: Peak
+    # The rows of a head's chunks, and the input that holds each head's weight.
+    chunk_rows: int = 0
+    head_weights: tuple[int, ...] = ()
 
     def with_saved_bytes(self, count: int) -> GraphReport:
         return dataclasses.replace(self, report=dataclasses.replace(self.report, saved_bytes=count))
@@ -54,7 +57,8 @@ def describe(
         plan.peak.highest,
     )
     weights = tuple(layer.weight for group in plan.gradients for layer in group.layers)
-    return GraphReport(report, weights, skipped_weights(joint, set(weights)), plan.peak)
+    skipped, chunk_rows = skipped_weights(joint, set(weights)), min(plan.chunks.values(), default=0)
+    return GraphReport(report, weights, skipped, plan.peak, chunk_rows)
 
 
 def combine(graphs: Sequence[GraphReport]) -> Report:
@@ -74,6 +78,7 @@ def combine(graphs: Sequence[GraphReport]) -> Report:
         sum(report.inductor_saved_bytes for report in reports),
         next((report.memory_budget for report in reports), None),
         peak,
+        tuple(head for report in reports for head in report.heads),
     )
 
 

@@ -60,6 +60,8 @@ _RATES = {
 # The share of its peak that a large kernel reaches: on tensor cores, and otherwise.
 _TENSOR_SHARE, _SHARE = 0.6, 0.75
 _LAUNCH_SECONDS = 5e-6
+# With fewer rows, a matmul spends too long on packing its weight.
+_LEAST_CHUNK_ROWS = 512
 # This stands for `meta` and for any accelerator that cannot be read. Few have more FLOPs for each
 # byte, so a sketch that pays here is likely to pay there.
 _H100 = _Card((9, 0), 132, 1.98e9, 3.35e12, geforce=False)
@@ -72,6 +74,15 @@ def machine_for(tensor: torch.Tensor) -> Machine:
     card = _card(tensor.device)
     flops = card.multiprocessors * card.hertz * _flops_per_cycle(card, tensor.dtype)
     return Machine(flops, _SHARE * card.bandwidth, _LAUNCH_SECONDS)
+
+
+def least_chunk_rows(tensor: torch.Tensor) -> int:
+    """The rows of a head's chunk at which adding to the weight's gradient takes no extra time.
+
+    That reads and writes 8 bytes for each weight, while the matmul does 2 FLOPs a row for each.
+    """
+    device = machine_for(tensor)
+    return max(256 * round(4 * device.flops / device.bandwidth / 256), _LEAST_CHUNK_ROWS)
 
 
 def sampling_launches() -> int:

@@ -12,6 +12,7 @@ from torch.fx import Node
 
 from rmm_fx import _torch
 from rmm_fx._torch import Graphs, operator_name
+from rmm_fx.passes.find.heads import find_chunked_heads
 from rmm_fx.passes.graph import nodes
 from rmm_fx.passes.graph.joint import Joint
 from rmm_fx.passes.plan.ledger import Ledger
@@ -37,7 +38,12 @@ def saved_by(backward: fx.GraphModule, joint: Joint) -> set[Node]:
 
 
 def activation_bytes(backward: fx.GraphModule, joint: Joint) -> int:
-    return sum(map(nodes.nbytes, saved_by(backward, joint) - joint.static))
+    return sum(map(nodes.nbytes, saved_by(backward, joint) - joint.static - early_gradients(joint)))
+
+
+def early_gradients(joint: Joint) -> frozenset[Node]:
+    """The parameters' gradients that forward forms. It saves them, but they are no activations."""
+    return frozenset().union(*(head.weight_gradients for head in find_chunked_heads(joint)))
 
 
 def ledger_of(backward: fx.GraphModule, joint: Joint) -> Ledger:

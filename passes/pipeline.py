@@ -12,6 +12,7 @@ from rmm_fx.passes import partition
 from rmm_fx.passes.choose import Exact
 from rmm_fx.passes.describe import GraphReport, describe
 from rmm_fx.passes.find.blocks import block_boundaries
+from rmm_fx.passes.find.heads import find_chunked_heads
 from rmm_fx.passes.find.input_gradients import find_input_gradients
 from rmm_fx.passes.find.layers import find_layers
 from rmm_fx.passes.graph.inputs import Inputs
@@ -59,12 +60,16 @@ def survey(
     joint = analyse(module, options["num_fwd_outputs"], request.inputs)
     inductor = partition.inductor_graphs(joint, arguments, options)
     baseline = partition.ledger_of(inductor[1], joint)
+    heads = find_chunked_heads(joint)
+    baseline.free |= partition.early_gradients(joint)
     before = partition.activation_bytes(inductor[1], joint)
+    before += sum(head.unchunked_bytes for head in heads if head.node in joint.forward)
     share, others = request.memory_budget, request.inputs.other_graphs
     decided = plan(
         baseline,
         group_layers(joint, find_layers(joint), request.inputs),
         searches_that_pay(find_input_gradients(joint) if request.skips_rows else []),
+        heads,
         block_boundaries(joint, baseline.saved),
         None if share is None else Budget(share * before, others),
     )
@@ -78,7 +83,7 @@ def run(
     decided, graphs, joint = found.plan, found.inductor, found.joint
     report = describe(joint, decided, found.inductor_bytes, request.memory_budget)
     exact = all(isinstance(gradient, Exact) for gradient in decided.gradients.values())
-    changed = decided.asked or decided.priced or decided.searches or not exact
+    changed = decided.asked or decided.priced or decided.searches or decided.chunks or not exact
     if changed or request.memory_budget is not None:
         saved = decided.saved | rewrite(joint, decided, request.inputs)
         joint = analyse(module, joint.forward_outputs, request.inputs)

@@ -7,10 +7,11 @@ from rmm_fx.diagnostics.explanation import explain
 from rmm_fx.diagnostics.noise import gradient_noise
 from rmm_fx.diagnostics.shares import rows_kept
 from rmm_fx.policy import Policy
-from rmm_fx.report import Reason, Report, RMMWarning
+from rmm_fx.report import HeadReason, Reason, Report, RMMWarning
 from rmm_fx.sketches.table import register_sketch
 
 __all__ = [
+    "HeadReason",
     "Policy",
     "RMMWarning",
     "Reason",

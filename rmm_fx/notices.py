@@ -105,7 +105,8 @@ def warn(message: str) -> None:
 
 
 def is_active(report: Report) -> bool:
-    return any(layer.sketched for layer in report.layers) or report.saved_share < 1
+    chunked = any(head.reason is None for head in report.heads)
+    return chunked or any(layer.sketched for layer in report.layers) or report.saved_share < 1
 
 
 def asks_for_nothing(policy: Policy) -> bool:

@@ -21,7 +21,7 @@ from rmm_fx.settings import NAMED_RATIO, Settings
 from rmm_fx.sketches.table import AUTO, EXACT, IMPORTANCE, sketch_names
 
 LAYER_KEYS = tuple(field.name for field in dataclasses.fields(Settings))
-POLICY_KEYS = (*LAYER_KEYS, "layers", "memory_budget")
+POLICY_KEYS = (*LAYER_KEYS, "layers", "memory_budget", "chunk_loss")
 _ROW_KEYS = ("ratio", "max_noise")
 LONGEST_PATTERN = 1000
 _LONGEST_MESSAGE = 400
@@ -90,6 +90,7 @@ class Policy:
     layers: Mapping[str, Mapping[str, Any]] = dataclasses.field(default_factory=FrozenMap)
     memory_budget: float | None = None
     max_noise: float | None = _MAX_NOISE
+    chunk_loss: bool = True
 
     def __post_init__(self) -> None:
         given = {
@@ -129,6 +130,8 @@ class Policy:
             data["max_noise"] = float(self.max_noise)
         if self.memory_budget is not None:
             data["memory_budget"] = self.memory_budget
+        if not self.chunk_loss:
+            data["chunk_loss"] = False
         if self.layers:
             data["layers"] = {pattern: dict(rule) for pattern, rule in self.layers.items()}
         return data
@@ -315,4 +318,5 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "rank": _whole_number(0),
     "layers": _rules,
     "memory_budget": _budget,
+    "chunk_loss": _flag,
 }

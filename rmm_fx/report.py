@@ -40,6 +40,48 @@ class Reason(enum.StrEnum):
     INPUT_KEPT = "its input cannot be recomputed and is still saved; countsketch would free it"
 
 
+class HeadReason(enum.StrEnum):
+    """Why an output head's logits are held whole; and what to do about it."""
+
+    OFF = "chunk_loss is off"
+    RULE = "a layers rule asks to sketch it; leave the head out of that rule"
+    NO_PARAMETER = "its weight is not an nn.Parameter"
+    LOGITS_USED = "the compiled code reads its logits other than by one cross_entropy"
+    NOT_UNDERSTOOD = (
+        "its loss is not one cross_entropy with integer labels, or its logits are changed in place "
+        "or returned in several forms"
+    )
+    CAP_ALONE = "its logits are soft-capped and the loss is outside the compiled code; pass labels"
+    SMALL = "its logits are too small to gain, beside its weight"
+    NOT_FOUND = (
+        "it is no plain linear layer of a compiled graph: it is in a checkpoint or a custom "
+        "function, or its weight is computed, quantised or split between ranks"
+    )
+
+
+@dataclass(frozen=True)
+class HeadReport:
+    """An output head. With no `reason`, its logits are computed whole only if they are read."""
+
+    name: str
+    shape: tuple[int, int]
+    rows: int = 0
+    chunk_rows: int = 0
+    # Whether its cross-entropy is in the same graph.
+    has_loss: bool = False
+    reason: HeadReason | None = None
+
+    def __str__(self) -> str:
+        chunks = f"{self.chunk_rows} of {self.rows} rows at a time"
+        if self.reason:
+            return f"Head {self.name}: the logits are held, because {self.reason}"
+        if self.has_loss:
+            return f"Head {self.name}: the loss takes {chunks}"
+        return (
+            f"Head {self.name}: a later cross_entropy takes {chunks}; any other use holds them all"
+        )
+
+
 @dataclass(frozen=True)
 class LayerReport:
     """One call of a linear layer. `shape` is (outputs, inputs); `flops` is the exact gradient's."""
@@ -81,6 +123,7 @@ class Report:
     memory_budget: float | None = None
     # The predicted most that forward and backward take above the weights, gradients included.
     peak_bytes: int = 0
+    heads: tuple[HeadReport, ...] = ()
 
     @property
     def saved_share(self) -> float:
@@ -119,6 +162,7 @@ class Report:
         if self.recomputed:
             again = [(t.name, t.operation, format_bytes(t.bytes_freed)) for t in self.recomputed]
             parts.append(format_table(("recomputed in", "operation", "freed"), again))
+        parts.append("\n".join(map(str, self.heads)))
         parts.append(
             f"Sketched: {sum(layer.sketched for layer in self.layers)} of {len(self.layers)} "
             f"layers, {self.sketched_flops_share:.0%} of the weight-gradient FLOPs\n"

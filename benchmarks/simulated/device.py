@@ -41,8 +41,10 @@ class Device(TorchDispatchMode):
     A custom operator is opened up, so they see what its implementation does.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, live_share: float = 1) -> None:
+        """With no values to look at, `nonzero` finds `live_share` of the entries."""
         super().__init__()
+        self._live_share = live_share
         self._threading: list[Any] = []
 
     def __enter__(self) -> Self:
@@ -96,6 +98,9 @@ class Device(TorchDispatchMode):
             # There are no values to compare, and "they may differ" is the safe answer.
             return False
         with _fake_mode():
+            if operator is torch.ops.aten.nonzero.default:
+                count = round(self._live_share * args[0].numel())
+                return torch.empty(count, args[0].dim(), dtype=torch.int64, device="cuda")
             return operator(*args, **kwargs)
 
     def launch(self, kernel: Kernel, arguments: tuple[Any, ...]) -> None:

@@ -45,7 +45,12 @@ class Interpreter(Device):
         if operator.is_view or torch.Tag.inplace_view in operator.tags or "empty" in str(operator):
             return super().operate(operator, args, kwargs)
         twin_args, twin_kwargs = self._on_the_cpu((args, kwargs))
-        values = operator(*twin_args, **twin_kwargs)
+        if operator._overloadname.startswith("dtype") and "mm" in str(operator):
+            values = _wide_matmul(operator, twin_args, twin_kwargs)
+        else:
+            values = operator(*twin_args, **twin_kwargs)
+        if operator is torch.ops.aten.nonzero.default:
+            return self.place(values)
         if not any(isinstance(value, Tensor) for value in flatten(values)[0]):
             return values
         try:
@@ -88,6 +93,12 @@ class Interpreter(Device):
         layout = fake.storage_offset(), fake.shape, fake.stride()
         twin = torch.empty(0, dtype=fake.dtype, device="cpu")
         return twin.set_(self._twins[key].untyped_storage(), *layout)
+
+
+def _wide_matmul(operator: Any, args: Any, kwargs: Any) -> Tensor:
+    """A CPU has no matmul whose result is wider than its operands."""
+    *matrices, dtype = args
+    return operator.overloadpacket(*(matrix.to(dtype) for matrix in matrices), **kwargs)
 
 
 @contextlib.contextmanager

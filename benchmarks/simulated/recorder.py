@@ -46,8 +46,8 @@ class Launch:
 class Recorder(Device):
     """Notes every launch, and the bytes alive of those allocated while it is active."""
 
-    def __init__(self) -> None:
-        super().__init__()
+    def __init__(self, live_share: float = 1) -> None:
+        super().__init__(live_share)
         self.launches: list[Launch] = []
         self.kernels: set[Kernel] = set()
         self.live_bytes = self.peak_bytes = 0

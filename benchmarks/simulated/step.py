@@ -57,7 +57,7 @@ def simulate(workload: Workload, variant: str, compile_kernels: bool = False) ->
         with Device():
             workload.step(model)
         first = _cpu_seconds()
-        with Recorder() as recorder:
+        with Recorder(workload.live_share) as recorder:
             workload.step(model)
         second = _cpu_seconds()
         saved = _saved_bytes(workload, model)

@@ -29,6 +29,9 @@ def of_tensors(tensors: Iterable[Tensor]) -> int:
 
 def of_hand_written(name: str, tensors: list[Tensor]) -> int:
     """A hand-written kernel has no schedule to tell what it reads, so most count as reading all."""
+    if name == "cross_entropy_rows":
+        # It reads the logits twice, and writes over them.
+        return 2 * tensors[0].nbytes + of_tensors(tensors)
     if name not in _ROWS_READ:
         return of_tensors(tensors)
     matrix, *others = tensors

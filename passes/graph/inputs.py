@@ -31,3 +31,5 @@ class Inputs:
     vocabularies: tuple[int, ...] = ()
     # With a budget: the parameters of the rest of the model, as a multiple of this graph's.
     other_graphs: float = 0
+    # Whether FSDP may free the parameters once the graph has run.
+    sharded: bool = False

@@ -92,6 +92,8 @@ class Plan:
     gradients: Mapping[Group, Gradient]
     # The input-gradient matmuls that search for rows with no gradient, and leave them out.
     searches: Mapping[Node, Payoff]
+    # The rows that each chunked head takes at a time.
+    chunks: Mapping[Node, int]
     treatments: Mapping[Node, Treatment]
     # The nodes that backward reads as they are, and those that it runs again.
     saved: frozenset[Node]

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from torch.fx import Node
 
+from rmm_fx.passes.find.heads import ChunkedHead
 from rmm_fx.passes.graph import nodes
 from rmm_fx.passes.plan import offers
 from rmm_fx.passes.plan.anchors import anchors, unchained
@@ -42,12 +43,13 @@ def plan(
     baseline: Ledger,
     groups: Sequence[Group],
     searches: Mapping[Node, Payoff],
+    heads: Sequence[ChunkedHead],
     boundaries: list[Node],
     budget: Budget | None,
 ) -> Plan:
     """`baseline` is what backward uses under Inductor."""
     draft = Draft(unchained(baseline, boundaries), groups, searches)
-    timeline, order = Timeline(draft.joint), draft.joint.order
+    timeline, order = Timeline(draft.joint, heads), draft.joint.order
     asked = []
     for node in draft.joint.sorted(draft.ledger.saved - draft.ledger.free):
         if node in draft.ledger.saved and (move := best_move(offers.ASKED, draft, node)):
@@ -119,6 +121,7 @@ def _finished(draft: Draft, asked: list[Move], priced: list[Move], timeline: Tim
     return Plan(
         {group: draft.gradient(group) for group in draft.groups},
         draft.searches,
+        timeline.chunk_rows(draft, ledger),
         {node: treatments[node] for node in joint.sorted(treatments)},
         frozenset(ledger.saved - copied),
         frozenset(ledger.recomputed),

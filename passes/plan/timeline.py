@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Hashable, Iterator, Mapping
+import dataclasses
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from torch.fx import Node
 
 from rmm_fx._torch import operator_name
 from rmm_fx.passes.choose import Exact
+from rmm_fx.passes.find.heads import ChunkedHead
 from rmm_fx.passes.graph import nodes
 from rmm_fx.passes.graph.joint import Joint
 from rmm_fx.passes.plan import cost
@@ -18,6 +20,9 @@ from rmm_fx.passes.plan.groups import Group
 from rmm_fx.passes.plan.ledger import Ledger
 from rmm_fx.passes.plan.liveness import Kind, Step, live_bytes
 
+# Larger chunks than this many times the smallest are no quicker.
+_MOST_CHUNK_GROWTH = 4
+
 
 class _Stored(NamedTuple):
     """The tensors that a treatment saves in an activation's place."""
@@ -26,16 +31,36 @@ class _Stored(NamedTuple):
 
 
 class Timeline:
-    def __init__(self, joint: Joint) -> None:
-        self._joint = joint
+    def __init__(self, joint: Joint, heads: Sequence[ChunkedHead] = ()) -> None:
+        self._joint, self._heads = joint, heads
         self._steps = {
             node: _step(node)
             for node in self._joint.graph.nodes
             if node.op == "call_function" and nodes.holds_tensors(node)
         }
+        for head in heads:
+            # All of its results are alive beside its scratch, which the last of them lets go.
+            scratch = head.scratch(head.least_rows)
+            self._steps[head.node] = dataclasses.replace(self._steps[head.node], bytes=scratch)
 
     def peak(self, draft: Draft, ledger: Ledger) -> Peak:
-        """`ledger` is the draft's final one."""
+        """`ledger` is the draft's final one. Each head has its smallest chunks."""
+        return self._run(draft, ledger)[0]
+
+    def chunk_rows(self, draft: Draft, ledger: Ledger) -> dict[Node, int]:
+        """Each head's chunks grow into the memory that is spare while it runs."""
+        if not self._heads:
+            return {}
+        peak, live = self._run(draft, ledger)
+        chunks = {}
+        for head in self._heads:
+            used = max(live.get(node, 0) for node in (head.node, *head.node.users))
+            multiple = 1 + (peak.highest - used) // (head.row_bytes * head.least_rows)
+            chunks[head.node] = head.least_rows * min(multiple, _MOST_CHUNK_GROWTH)
+        return chunks
+
+    def _run(self, draft: Draft, ledger: Ledger) -> tuple[Peak, dict[Hashable, int]]:
+        """The peak, and the bytes alive at each step."""
         joint, treatments = self._joint, draft.treatments
         stored: dict[Hashable, int] = {_Stored(n): t.stored_bytes for n, t in treatments.items()}
         saved = {node: nodes.nbytes(node) for node in ledger.saved if node in self._steps}
@@ -50,18 +75,22 @@ class Timeline:
         forward = live_bytes([self._steps[node] for node in ran], {}, [*outputs, *ledger.saved])
         # Autograd holds the output gradients until backward returns.
         tangents = {node: nodes.nbytes(node) for node in joint.backward if node.op == "placeholder"}
+        later = list(self._backward(draft, ledger))
         backward = live_bytes(
-            list(self._backward(draft, ledger)),
+            later,
             given=dict([*saved.items(), *stored.items(), *tangents.items()]),
             results=[*gradients, *tangents],
             borrowed=list(map(nodes.storage, outputs)),
         )
-        return Peak(
-            max(forward) + sum(stored.values()),
+        forward = [count + sum(stored.values()) for count in forward]
+        peak = Peak(
+            max(forward),
             max(backward),
             sum(saved.values()) + sum(stored.values()),
             sum(map(nodes.nbytes, joint.trainable)),
         )
+        live = dict[Hashable, int](zip(ran, forward, strict=False))
+        return peak, live | {step.key: count for step, count in zip(later, backward, strict=False)}
 
     def _backward(self, draft: Draft, ledger: Ledger) -> Iterator[Step]:
         """As the partitioner orders it: what is recomputed runs just before its first reader."""

@@ -54,6 +54,8 @@ def rewrite(joint: Joint, plan: Plan, inputs: Inputs) -> set[Node]:
             go_first[layer.output_grad.node] = gradients[0]
     for matmul, payoff in plan.searches.items():
         skip_dead_rows(matmul, payoff, go_first.get(unwrap(nodes.source(matmul)).node))
+    for head, rows in plan.chunks.items():
+        head.update_arg(len(head.args) - 1, rows)
     _torch.sort_topologically(joint.graph)
     joint.graph.eliminate_dead_code()
     return saved

@@ -12,3 +12,4 @@ from rmm_fx._torch.inductor import *
 from rmm_fx._torch.lookup import *
 from rmm_fx._torch.modules import *
 from rmm_fx._torch.shapes import *
+from rmm_fx._torch.subclass import *

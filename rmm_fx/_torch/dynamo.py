@@ -6,7 +6,7 @@ import contextlib
 import functools
 import types
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -121,3 +121,27 @@ def compiled_once(
 
 def _backend_of(cache_entry: Any) -> Any:
     return getattr(cache_entry.backend, "compiler_fn", None)
+
+
+def example_value(argument: Any) -> Any:
+    """What an argument of a node in Dynamo's graph was as it was traced, with fake tensors."""
+    return fx.node.map_arg(argument, lambda node: node.meta.get("example_value"))
+
+
+def is_in_a_compile() -> bool:
+    """DDP calls each part of a graph on fake tensors, to compile the next."""
+    return need("_guards", "TracingContext").try_get() is not None
+
+
+def add_example_values(new: Iterable[fx.Node]) -> None:
+    """Give new nodes of Dynamo's graph their fake values. torch caches no graph without them."""
+    for node in new:
+        args, kwargs = example_value((node.args, node.kwargs))
+        function = node.target if callable(node.target) else getattr(torch.Tensor, node.target)
+        leaves = need("utils._pytree", "tree_leaves")((args, kwargs))
+        modes = [leaf.fake_mode for leaf in leaves if hasattr(leaf, "fake_mode")]
+        with (
+            modes[0] if modes else contextlib.nullcontext(),
+            need("_dispatch.python", "enable_python_dispatcher")(),
+        ):
+            node.meta["example_value"] = function(*args, **kwargs)

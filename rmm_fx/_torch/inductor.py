@@ -104,3 +104,8 @@ def written_once(matrix: torch.Tensor) -> torch.Tensor:
     if need("fx.experimental.proxy_tensor", "get_proxy_mode")() is None:
         return matrix
     return need("_inductor.inductor_prims", "force_stride_order")(matrix, [matrix.shape[1], 1])
+
+
+def is_capturing(tensor: torch.Tensor) -> bool:
+    """Whether a CUDA graph is being captured, in which nothing can wait for the device."""
+    return tensor.is_cuda and torch.cuda.is_current_stream_capturing()

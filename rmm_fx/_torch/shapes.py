@@ -46,3 +46,8 @@ def upper_bound(size: int | torch.SymInt) -> int | None:
 def has_values(tensor: torch.Tensor) -> bool:
     """Meta and fake tensors have only a shape."""
     return not tensor.is_meta and not need("_subclasses.fake_tensor", "is_fake")(tensor)
+
+
+def assert_on_device(condition: torch.Tensor, message: str) -> None:
+    """Fail without waiting for the device, as its own kernels do for a bad index."""
+    torch._assert_async(condition, message)

@@ -13,6 +13,7 @@ import torch
 from rmm_fx import _torch, notices
 from rmm_fx.backend import recompiles
 from rmm_fx.backend.state import ModelState
+from rmm_fx.operators import lazy
 from rmm_fx.policy import Policy
 
 
@@ -39,6 +40,7 @@ class Calls:
         try:
             with (
                 _torch.tracing_through_checkpoints(),
+                lazy.staying_lazy(),
                 recompiles.own_limit(self._policy, training, self._frames[training]),
             ):
                 yield

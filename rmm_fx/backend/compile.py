@@ -9,12 +9,14 @@ import torch
 from torch import Tensor, fx
 
 from rmm_fx import _torch, notices
-from rmm_fx.backend import calls, reports, watch
+from rmm_fx.backend import calls, late_outputs, reports, watch
 from rmm_fx.backend.inputs import describe_inputs, guard_rules
 from rmm_fx.backend.options import COMPILERS, Options, parse_options
 from rmm_fx.backend.partitioner import Partitioner
 from rmm_fx.passes import captured, machine
+from rmm_fx.passes.captured import Captured
 from rmm_fx.passes.describe import GraphReport
+from rmm_fx.passes.describe_heads import with_heads
 from rmm_fx.passes.pipeline import Request
 
 
@@ -28,8 +30,8 @@ def compile_graph(
 ) -> Callable[..., Any]:
     """What Dynamo calls for each graph that it captures. `name` only labels a region in traces."""
     parsed = parse_options(mode, options)
-    request = prepare(graph, example_inputs, parsed)
-    compiled, report = compile_and_report(graph, example_inputs, parsed, request)
+    request, passes = prepare(graph, example_inputs, parsed)
+    compiled, report = compile_and_report(graph, example_inputs, parsed, request, passes)
     weights = list(request.inputs.trainable)
     if weights and calls.current() is None:
         notices.warn(notices.HOOK_DID_NOT_RUN)
@@ -40,23 +42,40 @@ def compile_graph(
         for value in example_inputs
     )
     of_interest = weights or plain_weights or request.memory_budget is not None
-    return watch.WatchedGraph(compiled, parsed.policy, report if of_interest else None, weights)
+    watched = watch.WatchedGraph(compiled, parsed.policy, report if of_interest else None, weights)
+    return late_outputs.wrapped(watched, example_inputs, request.inputs, passes)
 
 
-def prepare(graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options) -> Request:
+def prepare(
+    graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options
+) -> tuple[Request, Captured]:
     """Resolve the policy for a graph, guard it, and run the passes that precede AOTAutograd."""
+    policy, passes = options.policy, Captured()
     values = _torch.real_tensors(example_inputs) if torch.is_grad_enabled() else []
-    inputs = describe_inputs(values, options.policy)
-    guard_rules(graph, values, inputs, options.policy)
+    inputs = describe_inputs(values, policy)
+    guard_rules(graph, values, inputs, policy)
     if _is_differentiated(values):
-        captured.run(graph)
-    return Request.of(inputs, options.policy)
+        passes = captured.run(graph, values, inputs, policy.chunk_loss)
+    return Request.of(inputs, policy), passes
 
 
 def compile_and_report(
+    graph: fx.GraphModule,
+    example_inputs: Sequence[Any],
+    options: Options,
+    request: Request,
+    passes: Captured,
+) -> tuple[Callable[..., Any], GraphReport | None]:
+    """The report is None for a graph with no backward pass and no head."""
+    if captured.is_best_run_eagerly(graph.graph, example_inputs, request.inputs):
+        return graph.forward, None
+    compiled, report = _compile_and_plan(graph, example_inputs, options, request)
+    return compiled, with_heads(report, passes.heads)
+
+
+def _compile_and_plan(
     graph: fx.GraphModule, example_inputs: Sequence[Any], options: Options, request: Request
 ) -> tuple[Callable[..., Any], GraphReport | None]:
-    """The report is None for a graph with no backward pass."""
     partitioner = Partitioner(request, _context(graph, example_inputs, options))
     hits = _torch.cache_hits()
     compiled = compile_with(partitioner, graph, example_inputs, options)

@@ -46,6 +46,7 @@ def describe_inputs(values: Sequence[Any], policy: Policy) -> Inputs:
             sorted({e.num_embeddings for e in embeddings if e.num_embeddings > LARGE_VOCABULARY})
         ),
         other_graphs=_other_graphs(parameters.values(), models) if budgeted else 0,
+        sharded=parallelism.is_sharded([*models, *nearby_modules()]),
     )
 
 

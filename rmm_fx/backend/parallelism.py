@@ -41,3 +41,8 @@ def is_tensor_parallel(graph_inputs: Sequence[Any], models: Iterable[nn.Module])
 
 def _is_by_expert(tensor: Any, dims: list[int]) -> bool:
     return isinstance(tensor, nn.Parameter) and tensor.dim() == 3 and set(dims) == {0}
+
+
+def is_sharded(models: Iterable[nn.Module]) -> bool:
+    """Under FSDP2. The parameters of FSDP1 are no `nn.Parameter`s while they are in use."""
+    return several_ranks() and any(map(_torch.fsdp_pairs, within(models)))

@@ -36,10 +36,11 @@ def _parse(data: Any) -> GraphReport:
     )
     recomputed = tuple(Recomputed(**row) for row in fields["recomputed"])
     return GraphReport(
-        Report(**fields | {"layers": layers, "recomputed": recomputed}),
+        Report(**fields | {"layers": layers, "recomputed": recomputed, "heads": ()}),
         tuple(data["weights"]),
         {int(index): Reason(text) for index, text in data["skipped"].items()},
         Peak(**data["peak"]),
+        data["chunk_rows"],
     )
 
 

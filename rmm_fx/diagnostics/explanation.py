@@ -7,17 +7,20 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
-from torch import Tensor, fx, nn
+from torch import fx, nn
 
 from rmm_fx import _torch, notices
+from rmm_fx.backend import late_outputs
 from rmm_fx.backend.compile import compile_and_report, prepare
 from rmm_fx.backend.options import Options
 from rmm_fx.backend.state import locate
 from rmm_fx.diagnostics.untouched import untouched
 from rmm_fx.names import Names, linear_weights
+from rmm_fx.operators import lazy
+from rmm_fx.passes.choose import is_head
 from rmm_fx.passes.describe import GraphReport, combine
 from rmm_fx.policy import Policy, PolicyLike, as_policy
-from rmm_fx.report import LayerReport, Reason, Report
+from rmm_fx.report import HeadReason, HeadReport, LayerReport, Reason, Report
 
 
 def explain(model: nn.Module, /, *args: Any, policy: PolicyLike = None, **kwargs: Any) -> Report:
@@ -33,20 +36,19 @@ def explain(model: nn.Module, /, *args: Any, policy: PolicyLike = None, **kwargs
     reasons: dict[int, Reason] = {}
 
     def record(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
-        request = prepare(graph, inputs, options)
-        compiled, result = compile_and_report(graph, inputs, options, request)
+        request, passes = prepare(graph, inputs, options)
+        compiled, result = compile_and_report(graph, inputs, options, request, passes)
 
         def run(*values: Any) -> Any:
             for value in values:
                 reasons.setdefault(id(value), Reason.NOT_FOUND)
             if result is not None:
-                weights = [values[index] for index in result.weights]
-                found.update(map(id, weights))
+                found.update(id(values[index]) for index in result.weights)
                 reasons.update((id(values[at]), reason) for at, reason in result.skipped.items())
-                graphs.append(_named(result, weights, names))
+                graphs.append(_named(result, values, names))
             return compiled(*values)
 
-        return run
+        return late_outputs.wrapped(run, inputs, request.inputs, passes)
 
     def forward() -> Any:
         return model(*args, **kwargs)
@@ -56,6 +58,7 @@ def explain(model: nn.Module, /, *args: Any, policy: PolicyLike = None, **kwargs
     with (
         untouched(model),
         discard,
+        lazy.staying_lazy(),
         _torch.compiled_once(forward, record, dynamic=False) as compiled_forward,
     ):
         names = Names(model.modules())
@@ -74,7 +77,17 @@ def explain(model: nn.Module, /, *args: Any, policy: PolicyLike = None, **kwargs
         if id(weight) not in found
     ]
     check_rules(options.policy, model)
-    return dataclasses.replace(report, layers=(*report.layers, *others))
+    layers = (*report.layers, *others)
+    return dataclasses.replace(report, layers=layers, heads=report.heads or _missed(model, layers))
+
+
+def _missed(model: nn.Module, layers: Sequence[LayerReport]) -> tuple[HeadReport, ...]:
+    """The layers that have the shape of a head."""
+    words = [
+        module.num_embeddings for module in model.modules() if isinstance(module, nn.Embedding)
+    ]
+    shapes = {layer.name: layer.shape for layer in layers if is_head(layer.shape, words)}
+    return tuple(HeadReport(*entry, reason=HeadReason.NOT_FOUND) for entry in shapes.items())
 
 
 def check_rules(policy: Policy, model: nn.Module) -> None:
@@ -82,9 +95,15 @@ def check_rules(policy: Policy, model: nn.Module) -> None:
         notices.check_rules(policy, model, locate(list(model.parameters()), thorough=True)[1])
 
 
-def _named(graph: GraphReport, weights: Sequence[Tensor], names: Names) -> GraphReport:
-    layers = tuple(
-        dataclasses.replace(layer, name=names.of_call(weight, layer.name))
-        for layer, weight in zip(graph.report.layers, weights, strict=True)
+def _named(graph: GraphReport, values: Sequence[Any], names: Names) -> GraphReport:
+    def renamed(entries: Sequence[Any], weights: Sequence[int]) -> tuple[Any, ...]:
+        return tuple(
+            dataclasses.replace(entry, name=names.of_call(values[at], entry.name))
+            for entry, at in zip(entries, weights, strict=True)
+        )
+
+    report = graph.report
+    layers, heads = renamed(report.layers, graph.weights), renamed(report.heads, graph.head_weights)
+    return dataclasses.replace(
+        graph, report=dataclasses.replace(report, layers=layers, heads=heads)
     )
-    return dataclasses.replace(graph, report=dataclasses.replace(graph.report, layers=layers))

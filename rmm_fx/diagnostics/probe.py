@@ -81,11 +81,12 @@ def observe(
 ) -> None:
     """Call `on_group` during each batch's backward pass, and `on_batch` after it."""
     model = _torch.uncompiled(model)
-    options = Options(policy, "aot_eager", {})
+    # A head is measured like any other layer, from the gradient of its logits.
+    options = Options(policy.under({"chunk_loss": False}), "aot_eager", {})
 
     def probing_backend(graph: fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         real = _torch.real_tensors(inputs)
-        request = prepare(graph, inputs, options)
+        request, _ = prepare(graph, inputs, options)
         # A probe knows its layers' names, so no other block may reuse this graph.
         placeholders = graph.graph.find_nodes(op="placeholder")
         for index in request.inputs.trainable:

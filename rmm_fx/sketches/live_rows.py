@@ -12,6 +12,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from rmm_fx import _torch
 from rmm_fx.sketches import limit, meters
 from rmm_fx.sketches.basis import exact_rows
 from rmm_fx.sketches.factors import cast_for_matmul
@@ -54,7 +55,7 @@ def weight_gradients(
     An empty tensor ends the list, because Inductor's C++ wrapper crashes on a list of one.
     """
     rows = None
-    if len(x) > max(min_rows, least_rows) and not _is_capturing(x):
+    if len(x) > max(min_rows, least_rows) and not _torch.is_capturing(x):
         # Rounded first, so that a row's chance is exactly the inverse of the weight that it gets.
         weights = limit.row_weights(x_sizes, y_sizes, max_noise, min_rows).to(x.dtype)
         # This must not depend on the draw, or it would bias the result. NaN fails it too.
@@ -114,7 +115,7 @@ def input_gradient(
 
     `after` is not read. It only keeps a compiler from running this before that exists.
     """
-    rows = peaks.nonzero()[:, 0] if len(y) > least_rows and not _is_capturing(y) else None
+    rows = peaks.nonzero()[:, 0] if len(y) > least_rows and not _torch.is_capturing(y) else None
     with torch.autocast(y.device.type, enabled=False):
         if rows is None or len(rows) >= most_share * len(y):
             return y @ weight
@@ -133,11 +134,6 @@ def _(y: Tensor, weight: Tensor, *_: object) -> Tensor:
 def sums_in_chunks(like: Tensor) -> bool:
     """Whether a weight gradient takes `CHUNK_ROWS` at a time. In 16 bits each would round it."""
     return like.is_cpu and like.element_size() > 2
-
-
-def _is_capturing(x: Tensor) -> bool:
-    """A CUDA graph cannot wait for a count."""
-    return x.is_cuda and torch.cuda.is_current_stream_capturing()
 
 
 def _chunks(rows: Tensor, like: Tensor) -> Iterator[Tensor]:

@@ -31,7 +31,7 @@ def with_kernel(fake: Callable[..., Any]) -> Callable[[Step], Step]:
 
         @operator.register_kernel("cuda")
         def _(first: Tensor, *rest: Any) -> Any:
-            if first.dtype not in _KERNEL_TYPES or not triton_works():
+            if not has_kernels(first):
                 return step(first, *rest)
             from rmm_fx.sketches import kernels
 
@@ -57,6 +57,11 @@ def opaque_on_cpu(step: Step) -> Step:
         return (operator if first.device.type == "cpu" else step)(first, *rest)
 
     return cast(Step, call)
+
+
+def has_kernels(tensor: Tensor) -> bool:
+    """Whether the hand-written kernels take this tensor."""
+    return tensor.is_cuda and tensor.dtype in _KERNEL_TYPES and triton_works()
 
 
 @functools.cache

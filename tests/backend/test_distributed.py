@@ -13,13 +13,23 @@ from unittest import mock
 import pytest
 import torch
 from torch import distributed, nn
+from torch._dynamo.backends.distributed import DDPOptimizer
 from torch._dynamo.utils import counters
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor, Shard, init_device_mesh
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 import rmm_fx
-from tests.support.costs import pretend_that_sampling_pays
+from tests.support.costs import pretend_that_chunks_pay, pretend_that_sampling_pays
+from tests.support.heads import (
+    Language,
+    assert_equal_to_rounding,
+    batch,
+    exactly,
+    flat_loss,
+    is_unread,
+    parameter_gradients,
+)
 from tests.support.interfaces import gradients, rmm
 from tests.support.models import Stack, checkpointed, weights_of
 from tests.support.processes import python
@@ -201,7 +211,57 @@ def ranks_that_cut_different_numbers_of_graphs(model, x):
     assert len(waits) == 1
 
 
+def late_logits_under(wrap):
+    """With the loss inside and outside. The logits are first read once FSDP has freed the head."""
+
+    def scenario(*_):
+        for frozen, inside in ((False, True), (False, False), (True, False)):
+            model, (ids, labels) = Language(bias=True), batch()
+            model.down, model.up, model.temperature = None, None, None
+            model.head.requires_grad_(not frozen)
+            reference = copy.deepcopy(model)
+            wanted_loss, wanted_logits = reference(ids, labels)
+            wanted = parameter_gradients(reference, wanted_loss)
+            with pytest.MonkeyPatch.context() as patch:
+                pretend_that_chunks_pay(patch)
+                run = wrap(model)
+                loss, logits = run(ids, labels if inside else None)
+            (3 * (loss if inside else flat_loss(logits, labels))).backward()
+            assert is_unread(logits) or (wrap is seeking_unused and not inside)
+            found = [whole(p.grad) for p in model.parameters() if p.requires_grad]
+            assert_equal_to_rounding([logits, *found], [wanted_logits, *wanted])
+
+    scenario.__name__ = f"late_logits_under_{wrap.__name__}"
+    return scenario
+
+
+def buckets(model):
+    """A bucket for each layer, at which Dynamo splits the graph."""
+    wrapped = exactly(nn.parallel.DistributedDataParallel(model))
+
+    def run(*inputs):
+        with mock.patch.object(DDPOptimizer, "__init__", one_byte_buckets):
+            return wrapped(*inputs)
+
+    return run
+
+
+def one_byte_buckets(self, *, backend_compile_fn, init=DDPOptimizer.__init__, **_):
+    init(self, 1, backend_compile_fn, 1)
+
+
+def seeking_unused(model):
+    model.compile(backend="rmm", options={"compiler": "aot_eager", "sketch": "exact"})
+    return nn.parallel.DistributedDataParallel(model, find_unused_parameters=True)
+
+
+def fsdp(model):
+    model.compile(backend="rmm", options={"compiler": "aot_eager", "sketch": "exact"})
+    return fully_shard(model)
+
+
 SCENARIOS = [
+    *map(late_logits_under, (buckets, seeking_unused, fsdp)),
     ddp,
     ddp_around_a_compiled_model,
     fsdp_block_by_block,

@@ -12,7 +12,10 @@ import transformers
 import rmm_fx
 from benchmarks import architectures
 from rmm_fx import Reason
+from rmm_fx.backend import late_outputs
 from rmm_fx.diagnostics.memory import saved_bytes
+from tests.support import heads
+from tests.support.costs import pretend_that_chunks_pay
 from tests.support.interfaces import rmm
 from tests.support.models import DEVICE, Stack, checkpointed, randn, weights_of
 from tests.support.processes import python
@@ -179,3 +182,84 @@ def test_fabric():
         "layers.1.up.weight",
         "layers.1.down.weight",
     }
+
+
+@pytest.fixture
+def logits_read(monkeypatch):
+    """For each forward pass that returns late logits, whether they have been computed since."""
+    families, make = [], late_outputs.late_logits
+
+    def noting(*arguments):
+        logits = make(*arguments)
+        families.append(logits.promise.family)
+        return logits
+
+    pretend_that_chunks_pay(monkeypatch, rows=64)
+    monkeypatch.setattr(late_outputs, "late_logits", noting)
+    return lambda: [family.read for family in families]
+
+
+def lora_with_head(model):
+    targets = ["q_proj", "lm_head"]
+    return peft.get_peft_model(
+        model, peft.LoraConfig(target_modules=targets, init_lora_weights=False)
+    )
+
+
+@pytest.mark.parametrize(
+    ("adapt", "settings"),
+    [(None, {"gradient_checkpointing": True}), (lora_with_head, {"bf16": True})],
+    ids=["checkpointing", "lora head in bf16"],
+)
+def test_trainer_never_computes_the_logits(tmp_path, logits_read, adapt, settings):
+    """Accumulating makes Trainer pass `num_items_in_batch`."""
+
+    def last_loss(compiled):
+        model, batch = architectures.build("llama", DEVICE, num_hidden_layers=1)
+        model = adapt(model) if adapt else model
+        if compiled:
+            model.compile(backend="rmm", options={"compiler": "aot_eager", "sketch": "exact"})
+        arguments = transformers.TrainingArguments(
+            tmp_path,
+            max_steps=2,
+            gradient_accumulation_steps=2,
+            per_device_train_batch_size=4,
+            learning_rate=1e-2,
+            report_to=[],
+            disable_tqdm=True,
+            use_cpu=DEVICE == "cpu",
+            save_strategy="no",
+            **settings,
+        )
+        rows = [{key: value[row].cpu() for key, value in batch.items()} for row in range(8)]
+        return transformers.Trainer(model, arguments, train_dataset=rows).train().training_loss
+
+    assert last_loss(True) == pytest.approx(last_loss(False), rel=1e-3 if adapt else 1e-5)
+    assert logits_read() == [False] * 4
+
+
+def test_accelerates_cast_outside_the_compiled_code_computes_no_logits(logits_read):
+    model, batch = architectures.build("llama", DEVICE, num_hidden_layers=1)
+    compiled = rmm(model, sketch="exact")
+    output = accelerate.Accelerator(mixed_precision="bf16").prepare(compiled)(**batch)
+    output.loss.backward()
+    assert output.logits.dtype == torch.float32
+    assert logits_read() == [False]
+
+
+def test_lightning_never_computes_the_logits(logits_read):
+    class Module(lightning.LightningModule):
+        def __init__(self):
+            super().__init__()
+            self.net = heads.Language()
+
+        def training_step(self, inputs):
+            return dict(zip(("loss", "logits"), self.net(*inputs), strict=True))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD(self.parameters())
+
+    data = torch.utils.data.DataLoader([heads.batch()] * 2, batch_size=None)
+    trainer = lightning.Trainer(max_epochs=1, devices=1, barebones=True)
+    trainer.fit(rmm(Module(), sketch="exact"), data)
+    assert logits_read() == [False] * 2

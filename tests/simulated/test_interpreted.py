@@ -3,6 +3,7 @@
 import pytest
 
 from rmm_fx.sketches import opaque
+from tests.operators import test_loss
 from tests.sketches import test_kernels, test_range
 
 pytestmark = pytest.mark.usefixtures("interpreter")
@@ -22,6 +23,7 @@ def device():
 
 
 TestKernels = type("TestKernels", (), _tests_of(test_kernels))
+TestLoss = type("TestLoss", (), _tests_of(test_loss, taking="device"))
 TestRange = type("TestRange", (), _tests_of(test_range, taking="device"))
 
 

@@ -2,8 +2,9 @@
 
 import torch
 
-from rmm_fx.backend import partitioner
+from rmm_fx.backend import inputs, partitioner
 from rmm_fx.passes import machine, payoff
+from rmm_fx.passes.captured import choose_heads
 from rmm_fx.sketches.live_rows import Payoff
 
 
@@ -16,3 +17,9 @@ def pretend_that_sampling_pays(monkeypatch):
     )
     if torch.cuda.is_available():
         monkeypatch.setattr(machine, "machine_for", lambda _: machine.Machine(1e9, 1e12, 0))
+
+
+def pretend_that_chunks_pay(monkeypatch, rows=16):
+    monkeypatch.setattr(inputs, "LARGE_VOCABULARY", 50)
+    monkeypatch.setattr(choose_heads, "LEAST_BYTES", 0)
+    monkeypatch.setattr(machine, "least_chunk_rows", lambda _: rows)
