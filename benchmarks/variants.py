@@ -71,7 +71,9 @@ def prepare(
         model = functools.partial(_with_chunked_loss, model)
     elif kind == "auto_chunker":
         model = functools.partial(_loss_alone, model)
-        keywords = {"options": {"auto_chunker.enable": True}}
+        # At its own threshold of 8, it passes over these heads.
+        settings = {"enable": True, "amplify_ratio_threshold": 2}
+        keywords = {"options": {f"auto_chunker.{key}": value for key, value in settings.items()}}
     elif kind.startswith("budget="):
         patch = _torch.need("_functorch.config", "patch")
         _SETTINGS.enter_context(patch(activation_memory_budget=float(kind[7:])))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rmm_fx import _torch
-from rmm_fx.operators.products import add_product, unbounded_product
+from rmm_fx.operators.products import ProductSum, unbounded_product
 from rmm_fx.operators.softmax import Criterion, row_losses
 from rmm_fx.sketches.sums import column_sums, widen
 
@@ -76,7 +76,7 @@ def scratch_bytes(like: Tensor, weights: list[Tensor], trained: bool) -> tuple[i
     size, classes = like.element_size(), _torch.hint(weights[0].shape[0])
     entries = [(classes * _torch.hint(weight.shape[1]), weight.dtype) for weight in weights]
     casts = sum(count * size for count, dtype in entries if dtype != like.dtype)
-    # A sum in fp32 stands in the place of a result in bf16.
+    # A result in bf16 holds half of its sum.
     sums = sum(count * 2 for count, dtype in entries if trained and dtype == torch.bfloat16)
     return casts + sums, classes * size
 
@@ -87,7 +87,8 @@ class _Sums:
     def __init__(
         self, hiddens: list[Tensor], weights: list[Tensor], bias: Tensor | None, wanted: list[bool]
     ) -> None:
-        self._inputs, self._wanted = [*hiddens, *weights, bias], wanted
+        self._inputs: list[Any] = [*hiddens, *weights, bias]
+        self._wanted = wanted
         self._hiddens, self._dtype = hiddens, hiddens[0].dtype
         self._weights = [weight.to(self._dtype) for weight in weights]
         self._bias = _in_type(bias, self._dtype)
@@ -109,12 +110,11 @@ class _Sums:
         for index, (x, weight) in enumerate(zip(self._rows, self._weights, strict=True)):
             if self._wanted[index]:
                 totals[index][rows] = unbounded_product(gradient, weight).to(totals[index].dtype)
-            if self._wanted[at := index + len(self._rows)]:
-                totals[at] = (
-                    unbounded_product(gradient.T, x)
-                    if alone
-                    else add_product(totals[at], gradient.T, x)
-                )
+            if self._wanted[at := index + len(self._rows)] and alone:
+                totals[at] = unbounded_product(gradient.T, x)
+            elif self._wanted[at]:
+                totals[at] = totals[at] or ProductSum(weight, _held_as(self._inputs[at]))
+                totals[at].add(gradient.T, x)
         if self._wanted[-1]:
             totals[-1] = column_sums(gradient) + (0 if totals[-1] is None else totals[-1])
 
@@ -125,6 +125,7 @@ class _Sums:
             if tensor is not None and self._wanted[index]:
                 total, dtype = self._totals[index], _held_as(tensor)
                 self._totals[index] = None
+                total = total.result() if isinstance(total, ProductSum) else total
                 results.append(
                     tensor.new_zeros(tensor.shape, dtype=dtype)
                     if total is None

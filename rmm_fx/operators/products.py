@@ -22,20 +22,44 @@ def unbounded_product(left: Tensor, right: Tensor) -> Tensor:
     return widen(left) @ widen(right)
 
 
-def add_product(total: Tensor | None, left: Tensor, right: Tensor) -> Tensor:
-    """Add `left @ right` to a sum in fp32 or wider, in place. None starts a sum."""
-    if left.element_size() > 2:
-        return left @ right if total is None else total.addmm_(left, right)
-    if _has_wide_matmul(left.device, left.dtype, adding=True):
-        if total is None:
-            return torch.mm(left, right, out_dtype=torch.float32)
-        return torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
-    if total is None:
-        total = left.new_zeros(len(left), right.shape[1], dtype=torch.float32)
-    rows = max(_BUFFER_ENTRIES // right.shape[1], 1)
-    for part, factor in zip(total.split(rows), left.split(rows), strict=True):
-        part += unbounded_product(factor, right)
-    return total
+class ProductSum:
+    """A sum of products in fp32 or wider, whose result has the type `dtype`.
+
+    A result in 16 bits lends its memory to the first half of the sum. So the two together take no
+    more than the sum alone.
+    """
+
+    def __init__(self, like: Tensor, dtype: torch.dtype) -> None:
+        self._result, self._started = like.new_empty(like.shape, dtype=dtype), False
+        self._parts = [self._result]
+        if dtype.itemsize < 4:
+            half, width = len(like) // 2, like.shape[1]
+            lent = self._result.view(-1)[: 2 * half * width].view(torch.float32).view(half, width)
+            self._parts = [lent, lent.new_empty(len(like) - half, width)]
+
+    def add(self, left: Tensor, right: Tensor) -> None:
+        for part, factor in zip(self._parts, left.split([*map(len, self._parts)]), strict=True):
+            _add_product(part, factor, right, keep=self._started)
+        self._started = True
+
+    def result(self) -> Tensor:
+        if len(self._parts) > 1:
+            lent, other = self._parts
+            self._result[: len(lent)] = lent.to(self._result.dtype)
+            self._result[len(lent) :] = other
+        return self._result
+
+
+def _add_product(total: Tensor, left: Tensor, right: Tensor, keep: bool) -> None:
+    """Unless it is to `keep` them, `total` has no values yet."""
+    if left.dtype == total.dtype:
+        total.addmm_(left, right, beta=int(keep))
+    elif total.dtype == torch.float32 and _has_wide_matmul(left.device, left.dtype, adding=True):
+        torch.addmm(total, left, right, out_dtype=total.dtype, beta=int(keep), out=total)
+    else:
+        rows = max(_BUFFER_ENTRIES // right.shape[1], 1)
+        for part, factor in zip(total.split(rows), left.split(rows), strict=True):
+            (part.add_ if keep else part.copy_)(unbounded_product(factor, right))
 
 
 @functools.cache
