@@ -177,7 +177,7 @@ def check_head(name: str, compiler: str = "aot_eager") -> results.Record:
     wanted = results_of(model)
     options: dict[str, Any] = {"compiler": compiler, "max_noise": 0}
     found = results_of(torch.compile(model, backend="rmm", options=options))
-    unread = isinstance(found[2], LazyTensor) and not found[2].promise.family.read
+    unread = isinstance(found[2], LazyTensor) and found[2].is_unread
     (head,) = rmm_fx.explain(model, **batch).heads
     errors = [(a - b).float().norm() / b.float().norm() for a, b in zip(found, wanted, strict=True)]
     return {

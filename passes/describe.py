@@ -6,6 +6,8 @@ import dataclasses
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from torch.fx import Node
+
 from rmm_fx import _torch
 from rmm_fx._torch import operator_name
 from rmm_fx.passes.choose import Exact
@@ -13,9 +15,9 @@ from rmm_fx.passes.find.skipped import skipped_weights
 from rmm_fx.passes.graph import nodes
 from rmm_fx.passes.graph.joint import Joint
 from rmm_fx.passes.plan import cost
-from rmm_fx.passes.plan.decisions import Move, Peak, Plan, Recompute
+from rmm_fx.passes.plan.decisions import Move, Peak, Plan, Recompute, Round
 from rmm_fx.passes.plan.groups import Group
-from rmm_fx.report import LayerReport, Reason, Recomputed, Report
+from rmm_fx.report import LayerReport, Reason, Recomputed, Report, Rounded
 from rmm_fx.sketches.estimator import Estimator, Fixed
 
 
@@ -55,6 +57,11 @@ def describe(
         inductor_bytes,
         memory_budget,
         plan.peak.highest,
+        rounded=tuple(
+            Rounded(_module_of(move.activation), move.treatment.packing.bits, move.bytes_freed)
+            for move in plan.last
+            if isinstance(move.treatment, Round)
+        ),
     )
     weights = tuple(layer.weight for group in plan.gradients for layer in group.layers)
     skipped, chunk_rows = skipped_weights(joint, set(weights)), min(plan.chunks.values(), default=0)
@@ -79,6 +86,7 @@ def combine(graphs: Sequence[GraphReport]) -> Report:
         next((report.memory_budget for report in reports), None),
         peak,
         tuple(head for report in reports for head in report.heads),
+        tuple(tensor for report in reports for tensor in report.rounded),
     )
 
 
@@ -116,7 +124,8 @@ def _recomputed(move: Move) -> Recomputed:
         move.treatment.recipe.steps | {move.activation},
         key=lambda step: (cost.heavy_time(step) or 0, step is move.activation, step.name),
     )
-    paths = nodes.module_paths(slowest)
-    return Recomputed(
-        paths[-1] if paths else "", operator_name(slowest).strip("_"), move.bytes_freed
-    )
+    return Recomputed(_module_of(slowest), operator_name(slowest).strip("_"), move.bytes_freed)
+
+
+def _module_of(node: Node) -> str:
+    return next(reversed(nodes.module_paths(node)), "")

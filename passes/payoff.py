@@ -12,6 +12,7 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
+from rmm_fx import _torch
 from rmm_fx.passes import machine
 from rmm_fx.passes.choose import Choice, Exact
 from rmm_fx.report import Reason
@@ -25,7 +26,7 @@ _FOR_A_DRAW, _FOR_A_SEARCH = 0.12, 0.05
 _DRAW_SECONDS, _SEARCH_SECONDS = 3e-4, 1e-4
 # A pass over a tensor costs about this share when it is fused with the kernel that writes it.
 _FUSED = 0.5
-# Storing a smaller input in 8 bits is not worth its kernels.
+# Storing a smaller tensor in fewer bits is not worth its kernels.
 _LEAST_ROUNDED_BYTES = 2**20
 
 
@@ -42,6 +43,12 @@ def tuned(choice: Choice, rows: int, inputs: int, outputs: Sequence[int], like: 
         stored = None
     with_input = dataclasses.replace(sampled, payoff=payoff) if payoff else Exact(Reason.NO_GAIN)
     return dataclasses.replace(choice, with_input=with_input, without_input=stored)
+
+
+def is_worth_packing(mask: Tensor) -> bool:
+    """A mask whose size varies may be large in the next batch."""
+    size = _torch.upper_bound(mask.numel())
+    return size is None or size >= _LEAST_ROUNDED_BYTES
 
 
 def of_input_gradient(rows: int, inputs: int, outputs: int, like: Tensor) -> Payoff | None:

@@ -15,6 +15,7 @@ from rmm_fx.passes.find.blocks import block_boundaries
 from rmm_fx.passes.find.heads import find_chunked_heads
 from rmm_fx.passes.find.input_gradients import find_input_gradients
 from rmm_fx.passes.find.layers import find_layers
+from rmm_fx.passes.find.roundable import find_roundable
 from rmm_fx.passes.graph.inputs import Inputs
 from rmm_fx.passes.graph.joint import Joint, analyse
 from rmm_fx.passes.graph.normalise import normalise
@@ -70,6 +71,7 @@ def survey(
         group_layers(joint, find_layers(joint), request.inputs),
         searches_that_pay(find_input_gradients(joint) if request.skips_rows else []),
         heads,
+        find_roundable(joint, request.inputs),
         block_boundaries(joint, baseline.saved),
         None if share is None else Budget(share * before, others),
     )
@@ -83,8 +85,8 @@ def run(
     decided, graphs, joint = found.plan, found.inductor, found.joint
     report = describe(joint, decided, found.inductor_bytes, request.memory_budget)
     exact = all(isinstance(gradient, Exact) for gradient in decided.gradients.values())
-    changed = decided.asked or decided.priced or decided.searches or decided.chunks or not exact
-    if changed or request.memory_budget is not None:
+    changed = decided.asked or decided.priced or decided.last or decided.searches or decided.chunks
+    if changed or not exact or request.memory_budget is not None:
         saved = decided.saved | rewrite(joint, decided, request.inputs)
         joint = analyse(module, joint.forward_outputs, request.inputs)
         graphs = partition.cut(joint, saved, found.baseline, arguments, options)

@@ -34,6 +34,11 @@ def apply(
             "apply cannot meet a memory_budget, which needs the joint graph; use "
             'torch.compile(model, backend="rmm")'
         )
+    if resolved.rounds:
+        raise ValueError(
+            "apply cannot round activations to fewer bits, which needs the joint graph; use "
+            'torch.compile(model, backend="rmm")'
+        )
     if isinstance(graph_module, torch.export.ExportedProgram):
         graph_module = graph_module.module()
     if not isinstance(graph_module, fx.GraphModule):

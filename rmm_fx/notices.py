@@ -22,6 +22,11 @@ HOOK_DID_NOT_RUN = (
     "function that calls it; if you do, this version of torch is not supported"
 )
 
+NOTHING_ROUNDED = (
+    "bits has no effect: no saved activation is large enough, and read only in ways that are safe "
+    "to round. Use a larger batch, or a memory_budget"
+)
+
 # The reasons for which a layer stays exact whatever the policy says.
 _OVERRULING = (Reason.DATA_DEPENDENT, Reason.REPLICATED, Reason.GROUPED)
 # And those for which it does under a noise limit.
@@ -40,6 +45,7 @@ class Outcome:
     found: Collection[tuple[int, str]]
     # Whether any graph so far has sketched a layer or saved fewer bytes.
     active: bool
+    rounded: bool
 
 
 def about_a_run(
@@ -59,11 +65,12 @@ def about_a_run(
         for place in _places(module)
         if place in outcome.reached and place not in outcome.found
     }
-    idle = not outcome.active and not asks_for_nothing(policy)
+    idle = not (outcome.active or policy.rounds or asks_for_nothing(policy))
     messages = [
         *_unused_rules(policy, names, modules, not_linear),
         _overruled(policy, report),
         report.missed_budget,
+        NOTHING_ROUNDED if policy.rounds and not outcome.rounded else None,
         nothing_sketched(report, outcome.skipped) if idle else None,
         _never_compiled(missed),
     ]
@@ -141,9 +148,8 @@ def _unused_rules(
             names.rule_for(policy, module, attribute),
         )
         # What the pass did not take for a linear layer is exact, and so obeys a rule that says so.
-        if weight.requires_grad and (
-            known_as[0] not in not_linear or policy.settings(rule).sketch == EXACT
-        ):
+        sketchable = known_as[0] not in not_linear or policy.settings(rule).sketch == EXACT
+        if (weight.requires_grad and sketchable) or "bits" in policy.layers.get(rule or "", ()):
             layers.append(known_as)
             used.add(rule)
     messages = []

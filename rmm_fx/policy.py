@@ -57,6 +57,10 @@ class _Rules(FrozenMap):
         return GlobIndex(self)
 
     @functools.cached_property
+    def give_bits(self) -> bool:
+        return any(rule.get("bits") for rule in self.values())
+
+    @functools.cached_property
     def _hash(self) -> int:
         return super().__hash__()
 
@@ -91,6 +95,7 @@ class Policy:
     memory_budget: float | None = None
     max_noise: float | None = _MAX_NOISE
     chunk_loss: bool = True
+    bits: int | None = None
 
     def __post_init__(self) -> None:
         given = {
@@ -123,6 +128,11 @@ class Policy:
         defaults = {key: getattr(self, key) for key in LAYER_KEYS}
         return Settings(**overridden(defaults, {} if rule is None else self.layers[rule]))
 
+    @property
+    def rounds(self) -> bool:
+        """Whether `bits` is given for any layer."""
+        return bool(self.bits or _rules("layers", self.layers).give_bits)
+
     def to_dict(self) -> dict[str, Any]:
         """The policy as plain data, with the keys of a policy file."""
         data = {key: value for key, value in vars(self.settings()).items() if value is not None}
@@ -133,7 +143,11 @@ class Policy:
         if not self.chunk_loss:
             data["chunk_loss"] = False
         if self.layers:
-            data["layers"] = {pattern: dict(rule) for pattern, rule in self.layers.items()}
+            data["layers"] = {
+                # TOML has no null.
+                pattern: {key: False if value is None else value for key, value in rule.items()}
+                for pattern, rule in self.layers.items()
+            }
         return data
 
     def under(self, options: Mapping[str, Any]) -> Policy:
@@ -142,8 +156,9 @@ class Policy:
         given = {key: getattr(checked, key) for key, value in options.items() if value is not None}
         later = {name: rule for name, rule in self.layers.items() if name not in checked.layers}
         rules = {**checked.layers, **later} if checked.layers else self.layers
-        budget = options.get("memory_budget", self.memory_budget)
-        return Policy(**overridden(vars(self), {**given, "layers": rules, "memory_budget": budget}))
+        # For these, None is a setting.
+        given |= {key: getattr(checked, key) for key in ("memory_budget", "bits") if key in options}
+        return Policy(**overridden(vars(self), {**given, "layers": rules}))
 
     @classmethod
     def from_dict(cls, data: Any) -> Policy:
@@ -270,6 +285,12 @@ def _flag(key: str, value: Any) -> bool:
     return value
 
 
+def _bits(key: str, value: Any) -> float | None:
+    if value is None or value is False:
+        return None
+    return _number(key, value, "8 or 4, or false for none", lambda n: n in (4, 8))
+
+
 def _budget(key: str, value: Any) -> float | None:
     return (
         None
@@ -316,6 +337,7 @@ _CHECKS: dict[str, Callable[[str, Any], Any]] = {
     "min_rows": _whole_number(1),
     "center": _flag,
     "rank": _whole_number(0),
+    "bits": _bits,
     "layers": _rules,
     "memory_budget": _budget,
     "chunk_loss": _flag,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
 from rmm_fx.sketches.table import EXACT
@@ -48,8 +48,8 @@ class HeadReason(enum.StrEnum):
     NO_PARAMETER = "its weight is not an nn.Parameter"
     LOGITS_USED = "the compiled code reads its logits other than by one cross_entropy"
     NOT_UNDERSTOOD = (
-        "its loss is not one cross_entropy with integer labels, or its logits are changed in place "
-        "or returned in several forms"
+        "its loss is not one cross_entropy with integer labels, or its logits or weight are changed "
+        "in place, or its logits are returned transposed or in several forms"
     )
     CAP_ALONE = "its logits are soft-capped and the loss is outside the compiled code; pass labels"
     SMALL = "its logits are too small to gain, beside its weight"
@@ -113,6 +113,15 @@ class Recomputed:
 
 
 @dataclass(frozen=True)
+class Rounded:
+    """A tensor that is saved in fewer bits. A mask has 1, and loses nothing."""
+
+    name: str
+    bits: int
+    bytes_freed: int
+
+
+@dataclass(frozen=True)
 class Report:
     """The result of `explain`. Bytes are activations saved for backward, without parameters."""
 
@@ -124,6 +133,7 @@ class Report:
     # The predicted most that forward and backward take above the weights, gradients included.
     peak_bytes: int = 0
     heads: tuple[HeadReport, ...] = ()
+    rounded: tuple[Rounded, ...] = ()
 
     @property
     def saved_share(self) -> float:
@@ -162,7 +172,7 @@ class Report:
         if self.recomputed:
             again = [(t.name, t.operation, format_bytes(t.bytes_freed)) for t in self.recomputed]
             parts.append(format_table(("recomputed in", "operation", "freed"), again))
-        parts.append("\n".join(map(str, self.heads)))
+        parts.append("\n".join([*map(str, self.heads), *_roundings(self.rounded)]))
         parts.append(
             f"Sketched: {sum(layer.sketched for layer in self.layers)} of {len(self.layers)} "
             f"layers, {self.sketched_flops_share:.0%} of the weight-gradient FLOPs\n"
@@ -171,6 +181,13 @@ class Report:
             f"Predicted peak: {format_bytes(self.peak_bytes)} above the weights, gradients included"
         )
         return "\n\n".join(filter(None, [*parts, self.missed_budget]))
+
+
+def _roundings(tensors: Sequence[Rounded]) -> Iterator[str]:
+    for bits in sorted({tensor.bits for tensor in tensors}):
+        freed = [tensor.bytes_freed for tensor in tensors if tensor.bits == bits]
+        what = "Masks in 1 bit" if bits == 1 else f"Tensors in {bits} bits"
+        yield f"{what}: {len(freed)}, which frees {format_bytes(sum(freed))}"
 
 
 def _rows_kept(layer: LayerReport) -> str:

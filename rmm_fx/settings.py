@@ -21,3 +21,4 @@ class Settings:
     min_rows: int = 64
     center: bool = True
     rank: int = 0
+    bits: int | None = None

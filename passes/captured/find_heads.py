@@ -19,13 +19,13 @@ from torch.nn import functional
 
 from rmm_fx import _torch
 from rmm_fx._torch import example_value
-from rmm_fx.operators import calls
-from rmm_fx.operators.calls import Call
+from rmm_fx.operators import views
 from rmm_fx.operators.lazy import LazyTensor
 from rmm_fx.operators.logits import CrossEntropy
+from rmm_fx.operators.views import Call
 
 _QUERIES = {"size", "dim", "numel"}
-_TRANSPOSES = {
+_FLIPS = {
     ("t",),
     ("getattr", "T"),
     ("getattr", "mT"),
@@ -99,20 +99,28 @@ class Head:
         """Whether nothing needs the logits in memory."""
         if self.others or len(self.losses) > 1 or len(self.returned) > 1:
             return False
-        # After a change in place, other names for the same memory would mean other values.
+        # A change in place also changes every other view of the same memory.
         for node, step in self.steps.items():
-            if _is_in_place(node) and not self._is_a_line_to(step):
+            if _is_in_place(node) and not self._is_the_only_reader(step):
                 return False
         late = any(step.kind is Kind.LATE for step in self.steps.values())
         if late and any(step.kind not in (Kind.LATE, Kind.VIEW) for step in self.steps.values()):
             return False
-        return all(map(self._is_plain, self.losses)) and all(
-            self.steps[node].class_dim == -1 for node in self.returned
-        )
+        if any(_torch.version(example_value(term.weight)) for term in self.terms):
+            return False
+        return all(map(self._is_plain, self.losses)) and all(map(self._is_in_order, self.returned))
 
-    def _is_a_line_to(self, step: Step) -> bool:
+    def _is_in_order(self, node: Node) -> bool:
+        """Late logits are contiguous, and must allow every view that these do."""
+        value = example_value(node)
+        layout = zip(value.shape, value.stride(), strict=True)
+        strides = [_torch.hint(stride) for size, stride in layout if _torch.hint(size) > 1]
+        return self.steps[node].class_dim == -1 and strides == sorted(strides, reverse=True)
+
+    def _is_the_only_reader(self, step: Step) -> bool:
         return all(
-            len(parent.users.keys() - self.queries) == 1 and self._is_a_line_to(self.steps[parent])
+            len(parent.users.keys() - self.queries) == 1
+            and self._is_the_only_reader(self.steps[parent])
             for parent in step.parents
         )
 
@@ -123,7 +131,7 @@ class Head:
             step is not None
             and not step.detached
             and example_value(loss).requires_grad
-            and calls.is_plain_loss(CrossEntropy(*example_value(tuple(call))), step.class_dim)
+            and views.is_plain_loss(CrossEntropy(*example_value(tuple(call))), step.class_dim)
         )
 
 
@@ -169,7 +177,7 @@ def _name(node: Node) -> str:
     """A user's own function could have any name, so only torch's and Python's count."""
     module = getattr(node.target, "__module__", None) or "torch"
     known = module.partition(".")[0] in ("torch", "_operator", "builtins")
-    return calls.bare_name(node.target) if node.op.startswith("call_") and known else ""
+    return views.bare_name(node.target) if node.op.startswith("call_") and known else ""
 
 
 def _is_in_place(node: Node) -> bool:
@@ -188,9 +196,9 @@ def _source(node: Node) -> Step | None:
         return None
     transposed = name != "linear"
     while weight.op != "placeholder":
-        flips = (_name(weight), *weight.args[1:]) in _TRANSPOSES if _is_simple(weight) else False
+        flips = (_name(weight), *weight.args[1:]) in _FLIPS if _is_simple(weight) else False
         same = example_value(weight).requires_grad == _requires_grad(weight.args[:1])
-        if not same or not (flips or _name(weight) in calls.CASTS):
+        if not same or not (flips or _is_harmless_cast(weight, value.dtype)):
             return None
         weight, transposed = weight.args[0], transposed != flips
         assert isinstance(weight, Node)
@@ -200,6 +208,15 @@ def _source(node: Node) -> Step | None:
         return None
     assert bias is None or isinstance(bias, Node)
     return Step(Kind.LINEAR, terms=(Term(node, hidden, weight, transposed, bias),))
+
+
+def _is_harmless_cast(node: Node, product_type: torch.dtype) -> bool:
+    """It loses nothing that the matmul would not."""
+    if _name(node) not in views.CASTS:
+        return False
+    before, after = example_value(node.args[0]), example_value(node)
+    widens = _is_float(before) and after.dtype.itemsize > before.dtype.itemsize
+    return _is_float(before) and (widens or after.dtype in (before.dtype, product_type))
 
 
 def _is_simple(node: Node) -> bool:
@@ -236,9 +253,9 @@ def _step(node: Node, steps: dict[Node, Step]) -> Step | None:
     # This finds a call under `no_grad`.
     if after.requires_grad == last.detached:
         return None
-    if name in calls.VIEWS and not _is_in_place(node):
+    if name in views.NAMES and not _is_in_place(node):
         call = Call(name, *example_value((rest, node.kwargs)))
-        dim = calls.class_dim_after(call, before, after, last.class_dim)
+        dim = views.class_dim_after(call, before, after, last.class_dim)
         return None if dim is None else then(Kind.VIEW, class_dim=dim)
     if node.kwargs or last.class_dim != -1 or last.detached or not _same_shape(before, after):
         return None

@@ -21,8 +21,8 @@ from torch.fx import Node
 
 from rmm_fx import _torch
 from rmm_fx._torch import example_value
-from rmm_fx.operators.calls import Call
 from rmm_fx.operators.logits import CrossEntropy, Logits
+from rmm_fx.operators.views import Call
 from rmm_fx.passes.captured.choose_heads import Decision
 from rmm_fx.passes.captured.find_heads import Head, Kind, Step, Term, call_of, loss_call
 
@@ -84,15 +84,18 @@ def remove_logits(module: fx.GraphModule, head: Head, decision: Decision) -> Lat
 def _formula(node: Node, step: Step, head: Head, known: dict[Node, Logits], proxies: Any) -> Logits:
     if step.kind is Kind.LINEAR:
         (term,) = step.terms
-        # A copy, since the program may change its own tensor before the logits are read.
+        # Copies, since the program may change its own tensors before the logits are read.
         hidden = proxies(term.hidden).to(example_value(node).dtype, copy=True)
-        weight = proxies(term.weight)
-        return Logits([hidden], [weight.t() if term.transposed else weight], proxies(term.bias))
+        weight, bias = proxies(term.weight), proxies(term.bias).clone() if term.bias else None
+        return Logits([hidden], [weight.t() if term.transposed else weight], bias)
     logits, operand = known[step.parents[0]], proxies(step.operand)
     match step.kind:
         case Kind.VIEW:
             name, args, kwargs = call_of(node)
-            return logits.on_rows(Call(name, *proxies((args, kwargs))).on_hidden)
+            values, sizes = proxies(args), example_value(args[0]) if args else None
+            if isinstance(sizes, Sequence) and isinstance(args[0], Node):
+                values = [values[0][at] for at in range(len(sizes))]
+            return logits.on_rows(Call(name, values, proxies(kwargs)).on_hidden)
         case Kind.TIMES:
             return logits.times(operand)
         case Kind.OVER:
@@ -100,15 +103,15 @@ def _formula(node: Node, step: Step, head: Head, known: dict[Node, Logits], prox
         case Kind.TANH:
             return logits.tanh(torch.promote_types(example_value(node).dtype, torch.float32))
         case Kind.BIAS:
-            return logits.plus(Logits([], [], operand.flatten()))
+            return logits.plus(Logits([], [], operand.flatten().clone()))
         case Kind.SUM:
             terms = [term for parent in step.parents for term in head.steps[parent].terms]
-            return _in_order(logits.plus(known[step.parents[1]]), terms, step.terms)
+            return _widest_first(logits.plus(known[step.parents[1]]), terms)
     return logits
 
 
-def _in_order(logits: Logits, terms: Sequence[Term], wanted: Sequence[Term]) -> Logits:
-    order = [terms.index(term) for term in wanted]
+def _widest_first(logits: Logits, terms: Sequence[Term]) -> Logits:
+    order = sorted(range(len(terms)), key=lambda at: -terms[at].shape[1])
     hiddens, weights = ([part[at] for at in order] for part in (logits.hiddens, logits.weights))
     return dataclasses.replace(logits, hiddens=hiddens, weights=weights)
 
@@ -124,12 +127,10 @@ def _return_instead(node: Node, step: Step, logits: Logits, chunk_rows: int) -> 
         return len(results) - 1
 
     first, *others = logits.hiddens
-    with graph.inserting_before(output):
-        bias = None if logits.bias is None else appended(logits.bias.clone())
     late = LateOutput(
         places,
         (places[0], *map(appended, others)),
-        bias,
+        None if logits.bias is None else appended(logits.bias),
         None if logits.cap is None else appended(logits.cap),
         tuple((inputs.index(term.weight), term.transposed) for term in step.terms),
         example_value(node).dtype,

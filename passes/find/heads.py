@@ -12,6 +12,7 @@ from rmm_fx.operators.chunks import scratch_bytes
 from rmm_fx.passes.graph import nodes
 from rmm_fx.passes.graph.joint import Joint
 
+OPERATOR = "rmm_fx::head_in_chunks"
 # The results of the operator that come before the gradients.
 _FIRST_GRADIENT = 2
 
@@ -37,7 +38,7 @@ class ChunkedHead:
 
 
 def find_chunked_heads(joint: Joint) -> list[ChunkedHead]:
-    return [_head(n) for n in joint.graph.nodes if operator_name(n) == "rmm_fx::head_in_chunks"]
+    return [_head(n) for n in joint.graph.nodes if operator_name(n) == OPERATOR]
 
 
 def _head(node: Node) -> ChunkedHead:

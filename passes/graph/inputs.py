@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from rmm_fx.names import Owner
 
@@ -33,3 +33,6 @@ class Inputs:
     other_graphs: float = 0
     # Whether FSDP may free the parameters once the graph has run.
     sharded: bool = False
+    # The policy's own `bits`, and those of each matrix where rules give any.
+    bits: int | None = None
+    bits_by_weight: Mapping[int, int | None] = field(default_factory=dict)

@@ -13,6 +13,7 @@ from rmm_fx.passes.graph import nodes
 
 FORWARD = {"partitioner_tag": "is_forward"}
 BACKWARD = {"partitioner_tag": "is_backward"}
+ONLY_BACKWARD = {"partitioner_tag": "must_be_in_backward"}
 
 
 def insert(

@@ -8,6 +8,7 @@ from dataclasses import dataclass, field
 
 from torch.fx import Node
 
+from rmm_fx.operators.rounding import Packing
 from rmm_fx.passes.choose import Gradient
 from rmm_fx.passes.plan.groups import Group
 from rmm_fx.passes.plan.ledger import Recipe
@@ -30,6 +31,8 @@ class Treatment:
     summaries: Mapping[Group, Estimator] = field(default_factory=dict)
     # Whether the rewrite gives backward the activation back from those tensors.
     restores: bool = False
+    # Whether it needs random numbers of its own.
+    draws: bool = False
 
 
 class Save(Treatment):
@@ -48,11 +51,19 @@ class Summarise(Treatment):
     """Forward saves sketches in its place, and backward never sees it."""
 
 
+@dataclass(frozen=True, kw_only=True)
+class Round(Treatment):
+    """Forward saves it in fewer bits. For a mask, that loses nothing."""
+
+    packing: Packing
+
+
 class Fidelity(enum.IntEnum):
     """What a move does to the gradients, best first."""
 
     EXACT = enum.auto()
     UNBIASED = enum.auto()
+    CLOSE = enum.auto()
 
 
 @dataclass(frozen=True)
@@ -103,5 +114,7 @@ class Plan:
     # The moves that the policy asked for, and those made to use spare time or to meet a budget.
     asked: tuple[Move, ...]
     priced: tuple[Move, ...]
+    # The moves that change the form of what is left.
+    last: tuple[Move, ...]
     saved_bytes: int
     peak: Peak

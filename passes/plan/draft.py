@@ -11,6 +11,7 @@ from torch.fx import Node
 
 from rmm_fx._torch import operator_name
 from rmm_fx.passes.choose import Exact, Gradient
+from rmm_fx.passes.find.roundable import Roundable
 from rmm_fx.passes.graph import nodes
 from rmm_fx.passes.plan.decisions import Move, Treatment
 from rmm_fx.passes.plan.groups import Group
@@ -24,9 +25,13 @@ class Draft:
     """It starts from `baseline`, which is what backward uses under Inductor."""
 
     def __init__(
-        self, baseline: Ledger, groups: Sequence[Group], searches: Mapping[Node, Payoff]
+        self,
+        baseline: Ledger,
+        groups: Sequence[Group],
+        searches: Mapping[Node, Payoff],
+        roundable: Roundable,
     ) -> None:
-        self.searches = searches
+        self.searches, self.roundable = searches, roundable
         self.joint, self.baseline, self.groups = baseline.joint, baseline, groups
         self.treatments: dict[Node, Treatment] = {}
         # Nodes that no recipe may run again.
@@ -113,8 +118,8 @@ class Draft:
         if move.treatment.restores:
             ledger.restored.add(move.activation)
 
-    def final_ledger(self) -> Ledger:
-        """The ledger without anything that backward no longer reads."""
+    def tidied(self) -> Draft:
+        """A copy that saves nothing that backward no longer reads."""
         ledger, replaced, needed = self.ledger, set[Node](), set[Node]()
         for group in self.groups:
             if not isinstance(gradient := self.gradient(group), Exact):
@@ -122,4 +127,7 @@ class Draft:
                 if gradient.reads_rows or not self.is_summarised(group):
                     needed.add(group.layers[0].activation.node)
         untouched = self.baseline.saved - ledger.recomputed - self.treatments.keys()
-        return ledger.using(ledger.saved | untouched, replaced, needed)
+        other = self.fork()
+        other.ledger = ledger.using(ledger.saved | untouched, replaced, needed)
+        other.bytes += other.ledger.bytes - ledger.bytes
+        return other

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 
 from torch.fx import Node
 
-from rmm_fx.passes.plan import recompute, summarise
+from rmm_fx.passes.plan import recompute, rounding, summarise
 from rmm_fx.passes.plan.decisions import Move
 from rmm_fx.passes.plan.draft import Draft
 
@@ -18,3 +18,5 @@ ASKED: tuple[Offer, ...] = (recompute.for_layers, summarise.for_layers)
 FOR_SPARE_TIME: tuple[Offer, ...] = (recompute.by_light_steps,)
 # Made, cheapest first, until the budget is met.
 FOR_BUDGET: tuple[Offer, ...] = (*FOR_SPARE_TIME, recompute.by_any_steps)
+# All of these are made, on whatever the others leave saved. Each sees the whole draft.
+LAST: tuple[Callable[[Draft], Iterable[Move]], ...] = (rounding.floats, rounding.masks)

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from torch.fx import Node
 
 from rmm_fx.passes.find.heads import ChunkedHead
+from rmm_fx.passes.find.roundable import Roundable
 from rmm_fx.passes.graph import nodes
 from rmm_fx.passes.plan import offers
 from rmm_fx.passes.plan.anchors import anchors, unchained
@@ -44,11 +45,12 @@ def plan(
     groups: Sequence[Group],
     searches: Mapping[Node, Payoff],
     heads: Sequence[ChunkedHead],
+    roundable: Roundable,
     boundaries: list[Node],
     budget: Budget | None,
 ) -> Plan:
     """`baseline` is what backward uses under Inductor."""
-    draft = Draft(unchained(baseline, boundaries), groups, searches)
+    draft = Draft(unchained(baseline, boundaries), groups, searches, roundable)
     timeline, order = Timeline(draft.joint, heads), draft.joint.order
     asked = []
     for node in draft.joint.sorted(draft.ledger.saved - draft.ledger.free):
@@ -87,20 +89,21 @@ def _meet(budget: Budget, queue: Queue, timeline: Timeline) -> Queue:
     a higher predicted peak than the one before it.
     """
 
-    def peak_of(draft: Draft) -> float:
-        peak = timeline.peak(draft, draft.final_ledger())
-        return peak.highest + budget.other_graphs * peak.saved
+    def outcome(draft: Draft) -> tuple[float, int]:
+        final, _ = _completed(draft)
+        peak = timeline.peak(final)
+        return peak.highest + budget.other_graphs * peak.saved, final.bytes
 
-    lowest = peak_of(queue.draft)
-    while queue.draft.bytes > budget.saved_bytes:
+    lowest, saved = outcome(queue.draft)
+    while saved > budget.saved_bytes:
         trial = queue.fork()
         if not (first := _make_a_round(trial)):
             break
         rounds = 1
-        while (peak := peak_of(trial.draft)) > lowest and rounds < _ROUNDS_AHEAD:
+        while (found := outcome(trial.draft))[0] > lowest and rounds < _ROUNDS_AHEAD:
             rounds = rounds + 1 if _make_a_round(trial) else _ROUNDS_AHEAD
-        if peak <= lowest:
-            queue, lowest = trial, peak
+        if found[0] <= lowest:
+            queue, (lowest, saved) = trial, found
         else:
             queue.refuse(first)
     return queue
@@ -113,21 +116,34 @@ def _make_a_round(queue: Queue) -> list[Move]:
     return queue.made[start:]
 
 
+def _completed(draft: Draft) -> tuple[Draft, list[Move]]:
+    """A copy with the last moves made, and those moves."""
+    final, made = draft.tidied(), []
+    for offer in offers.LAST:
+        if moves := list(offer(final)):
+            for move in moves:
+                final.make(move)
+            final, made = final.tidied(), made + moves
+    return final, made
+
+
 def _finished(draft: Draft, asked: list[Move], priced: list[Move], timeline: Timeline) -> Plan:
-    joint, ledger = draft.joint, draft.final_ledger()
+    draft, last = _completed(draft)
+    joint, ledger = draft.joint, draft.ledger
     copied = (ledger.saved & joint.static) - ledger.free
     treatments: dict[Node, Treatment] = {node: Save() for node in ledger.saved} | draft.treatments
     treatments |= {node: Copy(stored_bytes=nodes.nbytes(node)) for node in copied}
     return Plan(
         {group: draft.gradient(group) for group in draft.groups},
         draft.searches,
-        timeline.chunk_rows(draft, ledger),
+        timeline.chunk_rows(draft),
         {node: treatments[node] for node in joint.sorted(treatments)},
         frozenset(ledger.saved - copied),
         frozenset(ledger.recomputed),
         frozenset(n for n in ledger.saved & draft.readers.keys() if draft.derived_from(n)),
         tuple(asked),
         tuple(priced),
-        draft.bytes - draft.ledger.bytes + ledger.bytes,
-        timeline.peak(draft, ledger),
+        tuple(last),
+        draft.bytes,
+        timeline.peak(draft),
     )

@@ -17,7 +17,6 @@ from rmm_fx.passes.plan import cost
 from rmm_fx.passes.plan.decisions import Peak
 from rmm_fx.passes.plan.draft import Draft
 from rmm_fx.passes.plan.groups import Group
-from rmm_fx.passes.plan.ledger import Ledger
 from rmm_fx.passes.plan.liveness import Kind, Step, live_bytes
 
 # Larger chunks than this many times the smallest are no quicker.
@@ -43,15 +42,15 @@ class Timeline:
             scratch = head.scratch(head.least_rows)
             self._steps[head.node] = dataclasses.replace(self._steps[head.node], bytes=scratch)
 
-    def peak(self, draft: Draft, ledger: Ledger) -> Peak:
-        """`ledger` is the draft's final one. Each head has its smallest chunks."""
-        return self._run(draft, ledger)[0]
+    def peak(self, draft: Draft) -> Peak:
+        """The draft is a tidied one. Each head has its smallest chunks."""
+        return self._run(draft)[0]
 
-    def chunk_rows(self, draft: Draft, ledger: Ledger) -> dict[Node, int]:
+    def chunk_rows(self, draft: Draft) -> dict[Node, int]:
         """Each head's chunks grow into the memory that is spare while it runs."""
         if not self._heads:
             return {}
-        peak, live = self._run(draft, ledger)
+        peak, live = self._run(draft)
         chunks = {}
         for head in self._heads:
             used = max(live.get(node, 0) for node in (head.node, *head.node.users))
@@ -59,9 +58,9 @@ class Timeline:
             chunks[head.node] = head.least_rows * min(multiple, _MOST_CHUNK_GROWTH)
         return chunks
 
-    def _run(self, draft: Draft, ledger: Ledger) -> tuple[Peak, dict[Hashable, int]]:
+    def _run(self, draft: Draft) -> tuple[Peak, dict[Hashable, int]]:
         """The peak, and the bytes alive at each step."""
-        joint, treatments = self._joint, draft.treatments
+        joint, treatments, ledger = self._joint, draft.treatments, draft.ledger
         stored: dict[Hashable, int] = {_Stored(n): t.stored_bytes for n, t in treatments.items()}
         saved = {node: nodes.nbytes(node) for node in ledger.saved if node in self._steps}
         outputs, gradients = (
@@ -75,7 +74,7 @@ class Timeline:
         forward = live_bytes([self._steps[node] for node in ran], {}, [*outputs, *ledger.saved])
         # Autograd holds the output gradients until backward returns.
         tangents = {node: nodes.nbytes(node) for node in joint.backward if node.op == "placeholder"}
-        later = list(self._backward(draft, ledger))
+        later = list(self._backward(draft))
         backward = live_bytes(
             later,
             given=dict([*saved.items(), *stored.items(), *tangents.items()]),
@@ -92,9 +91,9 @@ class Timeline:
         live = dict[Hashable, int](zip(ran, forward, strict=False))
         return peak, live | {step.key: count for step, count in zip(later, backward, strict=False)}
 
-    def _backward(self, draft: Draft, ledger: Ledger) -> Iterator[Step]:
+    def _backward(self, draft: Draft) -> Iterator[Step]:
         """As the partitioner orders it: what is recomputed runs just before its first reader."""
-        order = dict[Hashable, int](self._joint.order.items())
+        order, ledger = dict[Hashable, int](self._joint.order.items()), draft.ledger
         steps: dict[Hashable, Step] = {step.key: step for step in self._steps.values()}
         for node in ledger.restored:
             steps[node] = Step(node, Kind.POINTWISE, (_Stored(node),), nodes.nbytes(node))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -32,23 +32,27 @@ class Draw:
     stream: int
 
 
+Draws = Mapping[Group | Node, Draw]
+
+
 def insert_seeds(
-    joint: Joint, groups: Sequence[Group], recomputed: Collection[Node]
-) -> dict[Group, Draw]:
+    joint: Joint, drawers: Sequence[Group | Node], recomputed: Collection[Node]
+) -> Draws:
+    """For groups, and for activations that are rounded at random."""
     seeds: dict[torch.device, tuple[Node, Node, Node]] = {}
     draws = {}
-    for stream, group in enumerate(groups):
-        device = nodes.value(group.activation).device
-        if device not in seeds:
-            seeds[device] = _insert_seed(joint, group, recomputed)
-        draws[group] = Draw(*seeds[device], stream)
+    for stream, drawer in enumerate(drawers):
+        first = drawer if isinstance(drawer, Node) else drawer.layers[0].activation.node
+        if (device := nodes.value(first).device) not in seeds:
+            seeds[device] = _insert_seed(joint, first, recomputed)
+        draws[drawer] = Draw(*seeds[device], stream)
     return draws
 
 
 def _insert_seed(
-    joint: Joint, first: Group, recomputed: Collection[Node]
+    joint: Joint, first: Node, recomputed: Collection[Node]
 ) -> tuple[Node, Node, Node]:
-    device = nodes.value(first.activation).device
+    device = nodes.value(first).device
     # On a GPU, torch may move a recomputed dropout that it does not fuse to a generator of its own.
     unfused = {node for node in recomputed if operator_name(node) != "inductor_random"}
     moved = set() if device.type == "cpu" else unfused
@@ -62,7 +66,7 @@ def _insert_seed(
     # Ahead of any dropout, or else as soon as there is some data.
     start = next(node for node in joint.graph.nodes if node.op != "placeholder")
     if not batch:
-        batch, start = [first.layers[0].activation.node], first.layers[0].forward
+        batch, start = [first], max(first.next, start)
 
     def draw(*tensors: Tensor) -> list[Tensor]:
         seed = new_seed(list(tensors), advance)

@@ -19,7 +19,12 @@ def run_exactly_once(operator: Any) -> None:
 def in_reentrant_recompute() -> bool:
     """Whether this forward pass is being replayed by a reentrant checkpoint."""
     node = torch._C._current_autograd_node()
-    return node is not None and not _is_checkpoint(_saved_tensor_hooks())
+    return node is not None and not in_a_checkpoint()
+
+
+def in_a_checkpoint() -> bool:
+    """Whether a non-reentrant checkpoint is running its code, for the first time or again."""
+    return _is_checkpoint(_saved_tensor_hooks())
 
 
 def hooks_restoring_types() -> contextlib.AbstractContextManager[Any]:

@@ -25,7 +25,11 @@ class WrapperTensor(Tensor):
 
     @classmethod
     def empty(cls, size: Any, stride: Any, offset: Any, dtype: Any, device: Any) -> Self:
-        self = Tensor._make_wrapper_subclass(cls, size, stride, offset, dtype=dtype, device=device)
+        # A view of a normal tensor is a normal tensor, even in inference mode.
+        with torch.inference_mode(False):
+            self = Tensor._make_wrapper_subclass(
+                cls, size, stride, offset, dtype=dtype, device=device
+            )
         return cast(Self, self)
 
     def _is_view(self) -> bool:
@@ -44,7 +48,9 @@ class WrapperTensor(Tensor):
     @classmethod
     @never_traced
     def __torch_dispatch__(cls, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return cls.dispatch(operator, args, kwargs or {})
+        # In inference mode the likes of `to` and `reshape` arrive whole.
+        result = operator.decompose(*args, **kwargs or {}) if operator.is_view else NotImplemented
+        return cls.dispatch(operator, args, kwargs or {}) if result is NotImplemented else result
 
 
 def written_by(operator: Any, args: Any, kwargs: Any) -> list[Any]:
@@ -62,19 +68,10 @@ def follow_view_in_place(operator: Any, wrapper: Tensor, value: Tensor) -> None:
             wrapper.as_strided_(value.shape, value.stride(), value.storage_offset())
 
 
-def gives_one_view(operator: Any) -> bool:
-    results = operator._schema.returns
-    return operator.is_view and len(results) == 1 and isinstance(results[0].type, torch.TensorType)
-
-
 def on_meta(tensor: Tensor) -> Tensor:
     """A tensor with no memory, in the same layout."""
     memory = torch.empty(0, dtype=tensor.dtype, device="meta")
     return memory.as_strided(tensor.shape, tensor.stride(), tensor.storage_offset())
-
-
-def is_view(tensor: Tensor) -> bool:
-    return Tensor._is_view(tensor)
 
 
 def version(tensor: Tensor) -> int:

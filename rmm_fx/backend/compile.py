@@ -41,9 +41,11 @@ def compile_graph(
         isinstance(value, Tensor) and value.is_leaf and value.requires_grad and value.dim() == 2
         for value in example_inputs
     )
-    of_interest = weights or plain_weights or request.memory_budget is not None
+    asked = request.memory_budget is not None or parsed.policy.rounds
+    of_interest = weights or plain_weights or asked
     watched = watch.WatchedGraph(compiled, parsed.policy, report if of_interest else None, weights)
-    return late_outputs.wrapped(watched, example_inputs, request.inputs, passes)
+    cuda_graphs = parsed.inductor.get("triton.cudagraphs", _torch.captures_cuda_graphs())
+    return late_outputs.wrapped(watched, example_inputs, request.inputs, passes, cuda_graphs)
 
 
 def prepare(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from torch import Tensor, fx, nn
@@ -19,6 +19,7 @@ from rmm_fx.policy import Policy
 
 # A graph with no parameters, such as a loss, is a small part of its model.
 _MANY_GRAPHS = 100
+_GUARD = "rmm-fx: the same layers rule applies"
 
 
 def describe_inputs(values: Sequence[Any], policy: Policy) -> Inputs:
@@ -28,7 +29,8 @@ def describe_inputs(values: Sequence[Any], policy: Policy) -> Inputs:
     matrices = [value for value in trainable.values() if value.dim() > 1]
     budgeted = policy.memory_budget is not None
     thorough = bool(policy.layers) or budgeted or parallelism.several_ranks()
-    sought = list(parameters.values()) if budgeted else matrices
+    ruled = _ruled_frozen(parameters, policy)
+    sought = list(parameters.values()) if budgeted else [*matrices, *ruled.values()]
     _, names = locate(sought, thorough)
     models = names.models_of(sought)
     parallel = parallelism.is_tensor_parallel(values, models)
@@ -47,7 +49,22 @@ def describe_inputs(values: Sequence[Any], policy: Policy) -> Inputs:
         ),
         other_graphs=_other_graphs(parameters.values(), models) if budgeted else 0,
         sharded=parallelism.is_sharded([*models, *nearby_modules()]),
+        bits=policy.bits,
+        bits_by_weight={
+            at: owner.settings.bits
+            for at, value in parameters.items()
+            if policy.rounds and policy.layers and value.dim() > 1
+            for owner in _owners(names, value, policy)[-1:]
+        },
     )
+
+
+def _ruled_frozen(parameters: Mapping[int, Tensor], policy: Policy) -> dict[int, Tensor]:
+    """The frozen matrices, if rules concern them: `bits` covers the activations of any layer."""
+    concerned = policy.layers and policy.rounds
+    return {
+        at: p for at, p in parameters.items() if concerned and p.dim() > 1 and not p.requires_grad
+    }
 
 
 def _other_graphs(parameters: Iterable[Tensor], models: Iterable[nn.Module]) -> float:
@@ -71,7 +88,9 @@ def guard_rules(
     for index, weight in inputs.trainable.items():
         if policy.layers and values[index].dim() > 1:
             check = resolver.same_as(weight.owners)
-            _torch.guard_input(placeholders[index], check, "rmm-fx: the same layers rule applies")
+            _torch.guard_input(placeholders[index], check, _GUARD)
+    for index in inputs.bits_by_weight.keys() - inputs.trainable.keys():
+        _torch.guard_input(placeholders[index], resolver.like(values[index]), _GUARD)
 
 
 class _Resolver:
@@ -83,6 +102,10 @@ class _Resolver:
 
     def same_as(self, owners: tuple[Owner, ...]) -> Callable[[Tensor], bool]:
         expected = _unnamed(owners)
+        return lambda weight: self._resolve(weight) == expected
+
+    def like(self, example: Tensor) -> Callable[[Tensor], bool]:
+        expected = self._resolve(example)
         return lambda weight: self._resolve(weight) == expected
 
     def _resolve(self, weight: Tensor) -> list[Any]:

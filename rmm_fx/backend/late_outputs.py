@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from rmm_fx import _torch
@@ -17,39 +18,37 @@ from rmm_fx.passes.graph.inputs import Inputs
 
 
 def wrapped(
-    compiled: Callable[..., Any], examples: Sequence[Any], inputs: Inputs, captured: Captured
+    compiled: Callable[..., Any],
+    examples: Sequence[Any],
+    inputs: Inputs,
+    captured: Captured,
+    cuda_graphs: bool = False,
 ) -> Callable[..., Any]:
     """A function with the inputs and outputs that Dynamo gave the graph."""
-    return _reading_late_inputs(_with_late_outputs(compiled, captured, inputs.sharded), examples)
 
+    def logits_of(late: LateOutput, values: Sequence[Any], results: Sequence[Any]) -> Tensor:
+        def result(at: int | None) -> Any:
+            # The next replay of a CUDA graph writes over its results.
+            return None if at is None else results[at].clone() if cuda_graphs else results[at]
 
-def _with_late_outputs(
-    compiled: Callable[..., Any], captured: Captured, sharded: bool
-) -> Callable[..., Any]:
-    if not captured.late_outputs:
-        return compiled
+        weights = [values[at].t() if flipped else values[at] for at, flipped in late.weights]
+        formula = Logits([*map(result, late.hiddens)], weights, result(late.bias), result(late.cap))
+        logits: Any = late_logits(formula, late.dtype, late.chunk_rows, inputs.sharded)
+        logits = logits.detach() if late.detached else logits
+        return logits.plain() if _torch.is_in_a_compile() else logits
 
-    def run(*inputs: Any) -> Any:
-        results = compiled(*inputs)
+    def run(*values: Any) -> Any:
+        results = compiled(*values)
         outputs = list(results[: captured.outputs])
         for late in captured.late_outputs:
-            logits = _logits(late, inputs, results, sharded)
+            # The graph may have turned gradients off since its head.
+            with torch.enable_grad():
+                logits = logits_of(late, values, results)
             for place in late.places:
                 outputs[place] = logits
         return outputs
 
-    return run
-
-
-def _logits(
-    late: LateOutput, inputs: Sequence[Any], results: Sequence[Any], sharded: bool
-) -> Tensor:
-    weights = [inputs[at].t() if transposed else inputs[at] for at, transposed in late.weights]
-    bias, cap = (None if at is None else results[at] for at in (late.bias, late.cap))
-    formula = Logits([results[at] for at in late.hiddens], weights, bias, cap)
-    logits: Any = late_logits(formula, late.dtype, late.chunk_rows, sharded)
-    logits = logits.detach() if late.detached else logits
-    return logits.plain() if _torch.is_in_a_compile() else logits
+    return _reading_late_inputs(run if captured.late_outputs else compiled, examples)
 
 
 def _reading_late_inputs(

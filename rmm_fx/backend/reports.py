@@ -11,7 +11,7 @@ from typing import Any
 from rmm_fx import _torch
 from rmm_fx.passes.describe import GraphReport
 from rmm_fx.passes.plan.decisions import Peak
-from rmm_fx.report import LayerReport, Reason, Recomputed, Report
+from rmm_fx.report import LayerReport, Reason, Recomputed, Report, Rounded
 
 
 def store(key: str, report: GraphReport) -> None:
@@ -35,8 +35,11 @@ def _parse(data: Any) -> GraphReport:
         for row in fields["layers"]
     )
     recomputed = tuple(Recomputed(**row) for row in fields["recomputed"])
+    rounded = tuple(Rounded(**row) for row in fields["rounded"])
     return GraphReport(
-        Report(**fields | {"layers": layers, "recomputed": recomputed, "heads": ()}),
+        Report(
+            **fields | {"layers": layers, "recomputed": recomputed, "heads": (), "rounded": rounded}
+        ),
         tuple(data["weights"]),
         {int(index): Reason(text) for index, text in data["skipped"].items()},
         Peak(**data["peak"]),

@@ -29,6 +29,7 @@ class History:
     reached: set[Place] = field(default_factory=set)
     found: set[Place] = field(default_factory=set)
     active: bool = False
+    rounded: bool = False
     told: set[str] = field(default_factory=set)
 
 

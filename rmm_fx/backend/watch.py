@@ -152,6 +152,7 @@ def judge(policy: Policy, states: Sequence[ModelState]) -> None:
         reached=set().union(*(history.reached for history in histories)),
         found=set().union(*(history.found for history in histories)),
         active=notices.is_active(report) or any(history.active for history in histories),
+        rounded=any(t.bits > 1 for t in report.rounded) or any(h.rounded for h in histories),
     )
     messages = notices.about_a_run(policy, outcome, models, Names(within(models)))
     # Figures in a message differ between batches; its first clause does not.
@@ -159,7 +160,7 @@ def judge(policy: Policy, states: Sequence[ModelState]) -> None:
     told = set().union(*(history.told for history in histories))
     for history in histories:
         history.unjudged.clear()
-        history.active = outcome.active
+        history.active, history.rounded = outcome.active, outcome.rounded
         history.told.update(topics)
     for topic, message in topics.items():
         if topic not in told:

@@ -33,7 +33,9 @@ def head_in_chunks(
     wanted: list[bool],
     chunk_rows: int,
 ) -> list[Tensor]:
-    """Each row's loss, a `unit`, and the gradients of `factors . losses / unit`.
+    """Each row's loss, a `unit`, and the gradients of `factors . losses` over that unit.
+
+    The unit keeps fp16 gradients in range.
 
     `wanted` says which of the hiddens, the weights and the bias get a gradient. The products are in
     the type of the first hidden matrix.

@@ -15,10 +15,10 @@ from torch import Tensor
 from torch.nn import functional
 
 from rmm_fx import _torch
-from rmm_fx.operators import calls
-from rmm_fx.operators.calls import Call
+from rmm_fx.operators import views
 from rmm_fx.operators.lazy import Family, LazyTensor, Promise
 from rmm_fx.operators.logits import CrossEntropy, Logits
+from rmm_fx.operators.views import Call
 from rmm_fx.sketches.sums import widen
 
 _WATCHERS = (Tensor.register_hook, Tensor.retain_grad, torch.autograd.grad, torch.autograd.backward)
@@ -52,25 +52,24 @@ class _Snapshot:
 
 
 class LateLogits(LazyTensor):
-    origin: _Origin
+    origin: _Origin | None = None
 
     @classmethod
-    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_function__(
+        cls, function: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         kwargs = kwargs or {}
-        with _torch.without_function_overrides():
-            if torch.compiler.is_dynamo_compiling():
+        if torch.compiler.is_dynamo_compiling():
+            with _torch.without_function_overrides():
                 return function(*args, **kwargs)
-            return _intercept(function, args, kwargs)
-
-    def stays_lazy(self) -> bool:
-        real = "promise" in vars(self)
-        return super().stays_lazy() and not (real and self.promise.family.watched)
+        return _intercept(function, types, args, kwargs)
 
 
 def late_logits(logits: Logits, dtype: torch.dtype, chunk_rows: int, sharded: bool) -> Tensor:
     """A tensor of type `dtype`. `sharded` says that even frozen weights may not stay in memory."""
-    first = logits.hiddens[0]
-    snapshots = [_Snapshot(w, first.dtype, sharded or w.requires_grad) for w in logits.weights]
+    # Merging an adapter changes the frozen weight beside it, through `.data`.
+    changes = sharded or any(weight.requires_grad for weight in logits.weights)
+    snapshots = [_Snapshot(w, logits.hiddens[0].dtype, changes) for w in logits.weights]
     result = _Deferred.apply(snapshots, dtype, *_tensors(logits))
     result.origin = _Origin(logits, list(map(weakref.ref, snapshots)), -1, chunk_rows)
     return result
@@ -94,7 +93,7 @@ def _computed(logits: Logits) -> Tensor:
         for hidden, weight in zip(hiddens, weights[1:], strict=True):
             result.addmm_(hidden.flatten(0, -2).to(dtype), weight.T)
     if logits.cap is not None:
-        result.tanh_().mul_(logits.cap)
+        result = result.tanh_() * logits.cap
     return result.unflatten(0, first.shape[:-1])
 
 
@@ -138,26 +137,42 @@ class _Deferred(torch.autograd.Function):
 
 
 @_torch.never_traced
-def _intercept(function: Any, args: Any, kwargs: Any) -> Any:
+def _intercept(function: Any, types: Any, args: Any, kwargs: Any) -> Any:
+    if not all(issubclass(LateLogits, kind) for kind in types) and not _torch.is_in_a_compile():
+        # Another subclass has its own say.
+        leaves, nest = _torch.flatten((args, kwargs))
+        args, kwargs = nest(t.plain() if isinstance(t, LateLogits) else t for t in leaves)
+        return function(*args, **kwargs)
+    with _torch.without_function_overrides():
+        _note_watchers(function, args, kwargs)
+        if function is functional.cross_entropy:
+            call = CrossEntropy(*args, **kwargs)
+            origin = _origin_of(call.input)
+            if origin and views.is_plain_loss(call, origin.class_dim):
+                return _loss(origin, call)
+        result = function(*args, **kwargs)
+        if isinstance(result, LateLogits) and args and result is not args[0]:
+            _inherit(Call(views.bare_name(function), args[1:], kwargs), args[0], result)
+        return result
+
+
+def _note_watchers(function: Any, args: Any, kwargs: Any) -> None:
     if function in _WATCHERS and not _is_fsdp_hook(args):
         watched = kwargs.get("inputs") if function is torch.autograd.backward else args
         for tensor in _torch.flatten(watched)[0]:
-            if isinstance(tensor, LateLogits) and "promise" in vars(tensor):
+            if isinstance(tensor, LateLogits) and tensor.promise:
                 tensor.promise.family.watched = True
-    if function is functional.cross_entropy:
-        call = CrossEntropy(*args, **kwargs)
-        origin = _origin_of(call.input)
-        if origin and calls.is_plain_loss(call, origin.class_dim):
-            return _loss(origin, call)
-    result = function(*args, **kwargs)
-    name = calls.bare_name(function)
-    if name in calls.VIEWS and args and result is not args[0] and (origin := _origin_of(args[0])):
-        view = Call(name, args[1:], kwargs)
-        dim = calls.class_dim_after(view, args[0], result, origin.class_dim)
-        if dim is not None and isinstance(result, LateLogits):
-            logits = origin.logits.on_rows(view.on_hidden)
-            result.origin = dataclasses.replace(origin, logits=logits, class_dim=dim)
-    return result
+
+
+def _inherit(view: Call, source: Any, result: LateLogits) -> None:
+    if (origin := _origin_of(source)) is None:
+        return
+    if view.name == "detach" and source.numel() < origin.logits.weights[0].numel():
+        # This is how logits are kept for later, and these are smaller than their snapshot.
+        result.plain()
+    elif (dim := views.class_dim_after(view, source, result, origin.class_dim)) is not None:
+        logits = origin.logits.on_rows(view.on_hidden)
+        result.origin = dataclasses.replace(origin, logits=logits, class_dim=dim)
 
 
 def _is_fsdp_hook(args: Any) -> bool:
@@ -169,25 +184,28 @@ def _is_fsdp_hook(args: Any) -> bool:
 
 def _origin_of(tensor: Any) -> _Origin | None:
     """None unless a loss may bypass this tensor."""
-    origin = vars(tensor).get("origin") if isinstance(tensor, LateLogits) else None
-    if origin is None or tensor.grad_fn is None or not torch.is_grad_enabled():
+    if not (isinstance(tensor, LateLogits) and tensor.promise and tensor.grad_fn):
         return None
-    return None if tensor.promise.family.read or tensor.promise.family.watched else origin
+    # A checkpoint must take the same way again, and by then the logits may have been read.
+    free = torch.is_grad_enabled() and not _torch.in_a_checkpoint()
+    return (
+        tensor.origin if free and tensor.is_unread and not tensor.promise.family.watched else None
+    )
 
 
 def _loss(origin: _Origin, call: CrossEntropy) -> Tensor:
     logits = origin.logits
     snapshots: list[Any] = [reference() for reference in origin.snapshots]
-    weights = list(map(_Standing.apply, logits.weights, (s.read() for s in snapshots)))
+    weights = list(map(_InPlaceOfWeight.apply, logits.weights, (s.read() for s in snapshots)))
     loss = dataclasses.replace(logits, weights=weights).loss(call, origin.chunk_rows)
     if not torch.is_autocast_enabled(loss.device.type):
         loss = loss.to(call.input.dtype)
     options = call._replace(input=None, target=None, weight=None)
-    return _Either.apply(options, loss, call.input, call.target, call.weight, *_tensors(logits))
+    return _Bypass.apply(options, loss, call.input, call.target, call.weight, *_tensors(logits))
 
 
-class _Standing(torch.autograd.Function):
-    """A snapshot that stands for its weight."""
+class _InPlaceOfWeight(torch.autograd.Function):
+    """A snapshot's values, whose gradient goes to the weight."""
 
     @staticmethod
     def forward(_: Any, weight: Tensor, snapshot: Tensor) -> Tensor:
@@ -198,8 +216,8 @@ class _Standing(torch.autograd.Function):
         return grad, None
 
 
-class _Either(torch.autograd.Function):
-    """Sends a loss's gradient past the logits, unless someone has since asked for theirs."""
+class _Bypass(torch.autograd.Function):
+    """Sends a loss's gradient past the logits, unless theirs is wanted after all, or its own."""
 
     @staticmethod
     def forward(ctx: Any, call: CrossEntropy, loss: Tensor, logits: Any, *tensors: Any) -> Tensor:
@@ -210,14 +228,20 @@ class _Either(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, grad: Tensor) -> Any:
         rest = (None,) * (len(ctx.needs_input_grad) - 3)
-        if not ctx.family.watched:
+        twice = torch.is_grad_enabled()
+        if not (ctx.family.watched or twice):
             return None, grad, None, *rest
         labels, class_weights, *tensors = ctx.saved_tensors
         formula = _formula(tensors).on_rows(lambda hidden: hidden.movedim(1, -1))
-        logits = widen(_computed(formula).detach()).movedim(-1, 1).requires_grad_()
+        logits = widen(_computed(formula)).movedim(-1, 1).requires_grad_()
         weight = None if class_weights is None else class_weights.to(logits.dtype)
         with torch.enable_grad():
             loss = functional.cross_entropy(
                 *ctx.call._replace(input=logits, target=labels, weight=weight)
             )
-        return None, None, torch.autograd.grad(loss, logits, grad.to(loss.dtype))[0], *rest
+        return (
+            None,
+            None,
+            torch.autograd.grad(loss, logits, grad.to(loss.dtype), create_graph=twice)[0],
+            *rest,
+        )

@@ -20,6 +20,16 @@ from rmm_fx import _torch
 
 aten = torch.ops.aten
 _COPIES = (aten.clone.default, aten._to_copy.default)
+_RAW_METHODS = (
+    "numpy",
+    "tolist",
+    "data_ptr",
+    "untyped_storage",
+    "storage",
+    "__array__",
+    "__dlpack__",
+    "__format__",
+)
 _staying_lazy = contextvars.ContextVar("staying_lazy", default=False)
 
 
@@ -39,9 +49,11 @@ class Family:
 
 
 class Promise:
-    def __init__(self, compute: Callable[[], Tensor], family: Family) -> None:
+    def __init__(
+        self, compute: Callable[[], Tensor], family: Family, is_view: bool = False
+    ) -> None:
         self._compute: Callable[[], Tensor] | None = compute
-        self.family = family
+        self.family, self._is_view = family, is_view
         family.promises.add(self)
 
     def value(self) -> Tensor:
@@ -52,8 +64,14 @@ class Promise:
             self._compute, self.family.read = None, True
         return self._value
 
-    def then(self, step: Callable[[Tensor], Tensor]) -> Promise:
-        return Promise(lambda: step(self.value()), self.family)
+    def own_copy(self) -> Tensor:
+        """The values in the same layout, in memory that nothing else holds."""
+        if self._compute is not None and not self._is_view:
+            return self._compute()
+        value = self.value()
+        ends = ((size - 1) * step for size, step in zip(value.shape, value.stride(), strict=True))
+        memory = value.as_strided([1 + sum(ends) if value.numel() else 0], [1]).clone()
+        return memory.as_strided(value.shape, value.stride())
 
 
 @contextlib.contextmanager
@@ -71,8 +89,7 @@ def _read(
     handle: Tensor, size: list[int], stride: list[int], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     """The values of the lazy tensor that has this `handle`, in memory that a graph may write to."""
-    result = torch.empty_strided(size, stride, dtype=dtype, device=device)
-    return result.copy_(handle.untyped_storage().promise.value())  # type: ignore[attr-defined]
+    return handle.untyped_storage().promise.own_copy()  # type: ignore[attr-defined]
 
 
 @_read.register_fake
@@ -81,7 +98,11 @@ def _(_: Tensor, size: list[int], stride: list[int], dtype: Any, device: Any) ->
 
 
 class LazyTensor(_torch.WrapperTensor):
-    promise: Promise
+    """While Dynamo traces one, it has no `promise`: it wraps a fake `value`, or a fake `handle`."""
+
+    promise: Promise | None = None
+    _inner: Tensor | None = None
+    _handle: Tensor | None = None
 
     @classmethod
     def of(cls, promise: Promise, like: Tensor, device: torch.device) -> Self:
@@ -90,11 +111,15 @@ class LazyTensor(_torch.WrapperTensor):
         self.promise = promise
         return self
 
+    @property
+    def is_unread(self) -> bool:
+        return self.promise is not None and not self.promise.family.read
+
     @classmethod
     def dispatch(cls, operator: Any, args: Any, kwargs: Any) -> Any:
         first = args[0] if args else None
-        if isinstance(first, LazyTensor) and (result := first._lazily(operator, args[1:], kwargs)):
-            return result[0]
+        if isinstance(first, LazyTensor) and first._defers(operator, kwargs):
+            return first._deferred(operator, args[1:], kwargs)
         leaves, nest = _torch.flatten((args, kwargs))
         written = [
             t for t in _torch.written_by(operator, args, kwargs) if isinstance(t, LazyTensor)
@@ -108,69 +133,70 @@ class LazyTensor(_torch.WrapperTensor):
         return written[0] if written and isinstance(result, Tensor) else result
 
     def _settle(self) -> None:
-        if "promise" in vars(self):
+        if self.promise:
             self.promise.family.settle()
 
-    def _lazily(self, operator: Any, args: Any, kwargs: Any) -> list[Self] | None:
-        view = _torch.gives_one_view(operator)
-        if "promise" not in vars(self):
-            if operator is aten.detach.default and self.stays_lazy():
-                layout = self.__tensor_flatten__()[1], self.shape, self.stride()
-                return [self.__tensor_unflatten__({"handle": self.handle}, *layout)]
-            value = {"value": operator(self.value, *args, **kwargs)} if view else None
-            return [self._traced(value)] if value else None
-        family = self.promise.family
+    def _defers(self, operator: Any, kwargs: Any) -> bool:
+        if self.promise is None:
+            return operator is aten.detach.default
         # A small part is copied to let go of the rest, which a lazy copy would hold on to.
-        large = not family.read and 2 * self.numel() >= family.entries
-        if not (view or (large and operator in _COPIES and not _moves(self, kwargs))):
-            return None
-        like = _torch.on_meta(self)
-        like = operator(like, *args, **{k: v for k, v in kwargs.items() if k != "device"})
-        promise = self.promise.then(lambda value: operator(value, *args, **kwargs))
-        return [self.of(promise, like, self.device)]
+        large = self.is_unread and 2 * self.numel() >= self.promise.family.entries
+        return operator.is_view or (large and operator in _COPIES and not _moves(self, kwargs))
+
+    def _deferred(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        if (source := self.promise) is None:
+            (name,), context = self.__tensor_flatten__()
+            inner = {name: getattr(self, name).detach()}
+            return self.__tensor_unflatten__(inner, context, self.shape, self.stride())
+
+        def part(like: Tensor, index: int | None) -> Self:
+            def compute() -> Tensor:
+                result = operator(source.value(), *args, **kwargs)
+                return result if index is None else result[index]
+
+            return self.of(Promise(compute, source.family, operator.is_view), like, self.device)
+
+        on_meta = {key: value for key, value in kwargs.items() if key != "device"}
+        likes = operator(_torch.on_meta(self), *args, **on_meta)
+        if isinstance(likes, Tensor):
+            return part(likes, None)
+        return [part(like, index) for index, like in enumerate(likes)]
 
     # What Dynamo and AOTAutograd see: either the `value`, or a `handle` to read it by.
 
     @property
     def value(self) -> Tensor:
-        state = vars(self)
-        if "promise" in state:
+        if self.promise:
             return self.promise.value()
-        if "inner" in state:
-            return state["inner"]
+        if self._inner is not None:
+            return self._inner
         return _read(self.handle, self.shape, self.stride(), self.dtype, self.device)
 
     @property
     def handle(self) -> Tensor:
-        if "_handle" not in vars(self):
+        if self._handle is None:
             self._handle = torch.zeros(1, device="cpu")
             self._handle.untyped_storage().promise = self.promise  # type: ignore[attr-defined]
         return self._handle
 
     def stays_lazy(self) -> bool:
         """Whether compiled code is now to take this by its handle."""
-        if "promise" not in vars(self):
-            return "inner" not in vars(self)
-        return _staying_lazy.get() and not self.promise.family.read and not _torch.is_view(self)
+        if self.promise is None:
+            return self._inner is None
+        return _staying_lazy.get() and self.is_unread and not self.promise.family.watched
 
     def __tensor_flatten__(self) -> tuple[list[str], Any]:
-        name = "handle" if self.stays_lazy() else "value"
-        return [name], (name, self.dtype, self.device)
+        if self.stays_lazy():
+            return ["handle"], (_torch.hint(self.storage_offset()), self.dtype, self.device)
+        return ["value"], None
 
     @classmethod
     def __tensor_unflatten__(cls, inner: Any, context: Any, size: Any, stride: Any) -> Self:
-        name, dtype, device = context
-        if name == "value":
-            return cls._traced(inner)
-        self = cls.empty(size, stride, 0, dtype, device)
-        self._handle = inner[name]
-        return self
-
-    @classmethod
-    def _traced(cls, inner: dict[str, Tensor]) -> Self:
-        like = inner["value"]
-        self = cls.empty(like.shape, like.stride(), like.storage_offset(), like.dtype, like.device)
-        vars(self)["inner"] = like
+        like = inner.get("value")
+        self = cls.empty(
+            size, stride, *(context or (like.storage_offset(), like.dtype, like.device))
+        )
+        self._inner, self._handle = inner.get("value"), inner.get("handle")
         return self
 
     # What reaches a tensor's memory with no operator.
@@ -180,27 +206,40 @@ class LazyTensor(_torch.WrapperTensor):
         self._settle()
         return _Plain.apply(self)
 
+    @property  # type: ignore[override]
+    def data(self) -> Tensor:
+        return self.detach() if _torch.is_in_a_compile() else self.plain().detach()
+
+    @data.setter
+    def data(self, value: Tensor) -> None:
+        if (value.shape, value.dtype, value.device) != (self.shape, self.dtype, self.device):
+            raise RuntimeError(
+                "the .data of late logits takes only a tensor of their shape, type and device. "
+                "Assign to the variable instead, or set chunk_loss=False"
+            )
+        self.data.copy_(value.detach())
+
     def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.plain().detach().requires_grad_(self.requires_grad).__reduce_ex__(protocol)
+        return self.data.requires_grad_(self.requires_grad).__reduce_ex__(protocol)
 
     def __deepcopy__(self, memo: Any) -> Tensor:
         return copy.deepcopy(self.plain(), memo)
 
     def __repr__(self, **options: Any) -> str:  # type: ignore[override]
-        if "promise" not in vars(self):
+        if _torch.is_in_a_compile():
             return f"{type(self).__name__}(size={tuple(self.shape)}, dtype={self.dtype})"
         return self.plain().__repr__(**options)
 
 
 def _on_plain(name: str) -> Callable[..., Any]:
     def method(self: LazyTensor, *args: Any, **kwargs: Any) -> Any:
-        owner = self.plain() if "promise" in vars(self) else super(LazyTensor, self)
+        owner = super(LazyTensor, self) if _torch.is_in_a_compile() else self.plain()
         return getattr(owner, name)(*args, **kwargs)
 
     return method
 
 
-for _name in ("numpy", "tolist", "data_ptr", "__array__", "__dlpack__", "__format__"):
+for _name in _RAW_METHODS:
     setattr(LazyTensor, _name, _on_plain(_name))
 
 

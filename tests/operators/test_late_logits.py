@@ -9,7 +9,9 @@ import weakref
 import numpy
 import pytest
 import torch
+from safetensors.torch import load, save
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 from rmm_fx.diagnostics.memory import peak_bytes
 from rmm_fx.operators.late_logits import late_logits
@@ -64,7 +66,36 @@ def changed_through_numpy(logits):
     return earlier - 2 * logits
 
 
+def changed_row_by_row(logits):
+    earlier = logits.detach().clone()
+    for row in logits.detach():
+        row.zero_()
+    return earlier + logits.detach()
+
+
+def assigned_to_data(logits):
+    logits.data = logits.data.clamp(-0.1, 0.1)
+    return logits
+
+
+@torch.inference_mode()
+def in_inference_mode(logits):
+    assert logits.to("meta").is_meta
+    return logits[:, :-1].reshape(-1, WORDS).detach().to("cpu", torch.float64)
+
+
+class Marked(torch.Tensor):
+    pass
+
+
 READINGS = {
+    "row by row": changed_row_by_row,
+    "assigned to data": assigned_to_data,
+    "views in inference mode": in_inference_mode,
+    "safetensors": lambda z: load(save({"z": z.detach().cpu().contiguous()}))["z"],
+    "another subclass": lambda z: torch.tensor(
+        float(type(z + z[0].detach().neg().as_subclass(Marked)) is Marked)
+    ),
     "index": lambda z: z[1, torch.tensor([2, 0])],
     "mask": lambda z: z[z.detach()[..., 0] > 0],
     "small copy": lambda z: z[:, -1].clone(),
@@ -117,7 +148,11 @@ def test_asking_about_it_and_casting_it_read_nothing(pair):
 
 @pytest.mark.parametrize("dynamic", [False, True])
 @pytest.mark.parametrize("backend", ["aot_eager", "rmm"])
-@pytest.mark.parametrize("view", [lambda z: z, lambda z: z[:, 1:]], ids=["whole", "view"])
+@pytest.mark.parametrize(
+    "view",
+    [lambda z: z, lambda z: z[:, 1:], lambda z: z.chunk(2)[1]],
+    ids=["whole", "view", "chunk"],
+)
 def test_other_compiled_code_takes_it(pair, backend, dynamic, view):
     model, _, late, eager = pair
 
@@ -129,6 +164,20 @@ def test_other_compiled_code_takes_it(pair, backend, dynamic, view):
     for tensor in (late, late, eager):
         found, wanted = run(view(tensor)), score(view(eager))
         assert_equal_to_rounding(*([z, *parameter_gradients(model, z)] for z in (found, wanted)))
+
+
+def test_other_compiled_code_may_break_its_graph_at_a_view(pair):
+    model, labels, late, eager = pair
+
+    def loss_of(logits):
+        flat = logits.view(-1, WORDS)
+        penalty = flat.logsumexp(-1).mean()
+        torch._dynamo.graph_break()
+        return flat_loss(flat, labels) + penalty, logits.detach()
+
+    (found, kept), (wanted, _) = torch.compile(loss_of, backend="aot_eager")(late), loss_of(eager)
+    assert_equal_to_rounding(*([z, *parameter_gradients(model, z)] for z in (found, wanted)))
+    assert_equal_to_rounding([torch.tensor(kept.tolist())], [eager.cpu()])
 
 
 def test_inductor_takes_it(pair):
@@ -206,6 +255,31 @@ def test_whoever_asks_for_the_gradient_of_the_logits_gets_it(pair, when, name):
         return logits.grad, model.head.weight.grad, model.body.weight.grad
 
     assert_equal_to_rounding(*map(gradients, both))
+
+
+@pytest.mark.parametrize("of_logits", [False, True])
+def test_a_loss_outside_can_be_differentiated_twice(pair, of_logits):
+    model, labels, *both = pair
+
+    def gradients(logits):
+        loss, variable = flat_loss(logits, labels), logits if of_logits else model.head.weight
+        (gradient,) = torch.autograd.grad(loss, variable, create_graph=True)
+        return parameter_gradients(model, gradient.square().sum())
+
+    assert_equal_to_rounding(*map(gradients, both))
+
+
+def test_a_checkpointed_loss_outside_and_a_read_before_backward(pair):
+    model, labels, *both = pair
+    losses = [checkpoint(flat_loss, logits, labels, use_reentrant=False) for logits in both]
+    assert both[0].argmax(-1).equal(both[1].argmax(-1))
+    assert_equal_to_rounding(*(parameter_gradients(model, loss) for loss in losses))
+
+
+def test_logits_that_are_smaller_than_their_weight_are_computed_when_they_are_kept():
+    head, hidden = torch.nn.Linear(64, WORDS), torch.randn(4, 64, requires_grad=True)
+    logits = late_logits(Logits([hidden], [head.weight]), hidden.dtype, 16, False)
+    assert not is_unread(logits.detach())
 
 
 def test_the_copy_of_the_weight_goes_with_the_logits_or_once_they_are_read(pair):

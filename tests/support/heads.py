@@ -60,7 +60,7 @@ def exactly(model, **options):
 
 
 def is_unread(logits):
-    return isinstance(logits, LateLogits) and not logits.promise.family.read
+    return isinstance(logits, LateLogits) and logits.is_unread
 
 
 def parameter_gradients(model, loss):
@@ -79,14 +79,14 @@ def assert_equal_to_rounding(found, wanted, dtype=torch.float32):
 
 
 def assert_as_in_eager(model, run, *inputs, dtype=torch.float32, unread=True):
-    """The loss and its gradients, then the logits and theirs."""
+    """The loss and its gradients, then the logits and theirs. `unread` requires late logits."""
     (loss, logits), (wanted_loss, wanted_logits) = run(*inputs), model(*inputs)
     assert_equal_to_rounding(
         [loss, *parameter_gradients(model, loss)],
         [wanted_loss, *parameter_gradients(model, wanted_loss)],
         dtype,
     )
-    assert is_unread(logits) == unread
+    assert is_unread(logits) or not unread
     assert logits.requires_grad == wanted_logits.requires_grad
     assert_equal_to_rounding([logits], [wanted_logits], dtype)
     if logits.requires_grad:

@@ -70,7 +70,22 @@ def after_a_break(model, hidden, labels):
     return flat_loss(logits.float(), labels), logits
 
 
+def two_views_averaged(model, hidden, labels):
+    logits = model.head(hidden)
+    mean = (logits[:2] + 3 * logits[2:]) / 4
+    return flat_loss(mean, labels[:2]), mean
+
+
+def bias_changed_afterwards(model, hidden, labels):
+    prior = model.offsets.clone()
+    logits = model.head(hidden) + prior
+    prior.mul_(0.5)
+    return flat_loss(logits, labels), logits
+
+
 SPELLINGS = {
+    "two views": two_views_averaged,
+    "bias changed": bias_changed_afterwards,
     "matmul": with_logits(lambda m, h: h @ m.embedding.weight.T),
     "scaled": with_logits(lambda m, h: 0.5 * m.head(h) / m.temperature),
     "in place": with_logits(scaled_in_place),
@@ -136,6 +151,11 @@ def test_grad_scaler_takes_a_good_step_and_skips_an_overflow():
         assert before.equal(model.head.weight) != steps
 
 
+def viewed_by_a_size(model, hidden, labels):
+    logits = model.head(hidden.flatten(0, 1)).view(hidden.size()[:-1] + (WORDS,))  # noqa: RUF005
+    return flat_loss(logits.view(logits.shape), labels), logits
+
+
 def sized_by_the_logits(model, hidden, labels):
     logits = torch.tanh(model.head(hidden) / model.cap) * model.cap
     sequences, length, words = logits.shape
@@ -144,7 +164,7 @@ def sized_by_the_logits(model, hidden, labels):
     return loss * logits.size(1), logits
 
 
-@pytest.mark.parametrize("ending", [sized_by_the_logits, after_a_break])
+@pytest.mark.parametrize("ending", [sized_by_the_logits, after_a_break, viewed_by_a_size])
 @pytest.mark.parametrize("dynamic", [None, True])
 def test_varying_lengths_take_no_more_graphs(ending, dynamic):
     model = Language(ending)
@@ -196,7 +216,25 @@ def soft_labels(model, logits, labels):
     return functional.cross_entropy(logits[0], model.offsets.softmax(1).expand(len(logits[0]), -1))
 
 
+def viewed_and_read_after_a_break(model, hidden, labels):
+    logits = model.head(hidden)
+    torch._dynamo.graph_break()
+    shifted = logits[:, :-1]
+    torch._dynamo.graph_break()
+    penalty = logits.logsumexp(-1).mean()
+    return penalty + flat_loss(shifted.contiguous(), labels[:, 1:].contiguous()), logits[:, -1]
+
+
 NEAR_MISSES = {
+    "viewed and read after a break": (viewed_and_read_after_a_break, None),
+    "rounded weight": (
+        with_logits(lambda m, h: functional.linear(h, m.head.weight.bfloat16().float())),
+        HeadReason.NOT_FOUND,
+    ),
+    "returned transposed": (
+        lambda m, h, y: (flat_loss(z := m.head(h), y), z.transpose(0, 1)),
+        HeadReason.NOT_UNDERSTOOD,
+    ),
     "z-loss": (
         with_loss(lambda m, z, y: flat_loss(z, y) + z.logsumexp(-1).square().mean()),
         HeadReason.LOGITS_USED,
@@ -268,6 +306,18 @@ def test_the_policy_decides(policy, reason):
     loss.backward()
     assert is_unread(logits) == (reason is None)
     assert (rmm_fx.rows_kept(model)["head"] < 1) == head.sketched
+
+
+def test_a_weight_that_the_graph_changes_is_left_alone():
+    def ending(model, hidden, labels):
+        loss, logits = plain_ending(model, hidden, labels)
+        with torch.no_grad():
+            model.head.weight.mul_(0.5)
+        return loss, logits
+
+    model = Language(ending).requires_grad_(False)
+    model.head.requires_grad_()
+    assert rmm_fx.explain(model, *batch()).heads[0].reason is HeadReason.NOT_UNDERSTOOD
 
 
 def test_small_logits_are_held(monkeypatch):

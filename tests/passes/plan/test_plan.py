@@ -91,11 +91,10 @@ def offer_to_halve(draft, activation):
 
 
 def halve(joint, activation, *_):
-    readers = [user for user in activation.users if user not in joint.forward]
-    (stored,) = insert(lambda x: [x.bfloat16()], [activation], activation.next, FORWARD)
-    (restored,) = insert(lambda x: [x.float()], [stored], min(readers), BACKWARD)
-    activation.replace_all_uses_with(restored, readers.__contains__)
-    return Stored((stored,))
+    before = activation.next
+    (stored,) = insert(lambda x: [x.bfloat16()], [activation], before, FORWARD)
+    (restored,) = insert(lambda x: [x.float()], [stored], before, BACKWARD)
+    return Stored((stored,), restored=restored)
 
 
 def test_a_new_treatment_takes_one_offer_and_one_rewrite(capture, monkeypatch):

@@ -16,10 +16,10 @@ from rmm_fx.operators.logits import CrossEntropy
 
 CASTS = {"float", "double", "half", "bfloat16", "to", "type", "type_as"}
 # These change nothing that the formula of the logits holds.
-_COPIES = CASTS | {"contiguous", "clone"}
+_KEEP_THE_ROWS = CASTS | {"contiguous", "clone"}
 _RESHAPES = {"view", "reshape"}
 _TRANSPOSES = {"transpose", "permute", "movedim"}
-VIEWS = _COPIES | _RESHAPES | _TRANSPOSES | {"flatten", "unsqueeze", "squeeze", "getitem"}
+NAMES = _KEEP_THE_ROWS | _RESHAPES | _TRANSPOSES | {"flatten", "unsqueeze", "squeeze", "getitem"}
 
 
 class Call(NamedTuple):
@@ -31,7 +31,7 @@ class Call(NamedTuple):
 
     def on_hidden(self, hidden: Tensor) -> Tensor:
         """The same view of a hidden tensor. Check it with `class_dim_after` first."""
-        if self.name in _COPIES:
+        if self.name in _KEEP_THE_ROWS:
             return hidden
         if self.name in _RESHAPES:
             return hidden.reshape(*_listed(self.args)[:-1], hidden.size(-1))
@@ -49,9 +49,9 @@ def bare_name(function: Any) -> str:
 def class_dim_after(call: Call, before: Tensor, after: Any, class_dim: int) -> int | None:
     """Where the classes are after a view or cast, counted from the end. None for any other call."""
     name, args, kwargs = call
-    if name not in VIEWS or not isinstance(after, Tensor) or after.dim() < 2:
+    if name not in NAMES or not isinstance(after, Tensor) or after.dim() < 2:
         return None
-    if name in _COPIES:
+    if name in _KEEP_THE_ROWS:
         precise = after.is_floating_point() and after.element_size() > 1
         return class_dim if precise and after.device == before.device else None
     if class_dim != -1 or after.dtype != before.dtype:

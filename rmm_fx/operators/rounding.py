@@ -1,0 +1,169 @@
+"""Activations in 8 or 4 bits, and masks in one, as plain tensor code for Inductor to fuse.
+
+A float tensor is taken as a matrix. Each column is divided by its spread, so that a few large
+channels do not set everyone's step. Each group of neighbours in a row then has one scale:
+
+    v = (x - centre) / spread,  or x / spread if that gives the group a smaller range
+    code = floor(L v / scale + L + u),  where scale = max |v| and L = (2^bits - 1) / 2
+
+In 8 bits `u` is a half. In 4 it is uniform in [0, 1): the error of rounding to the nearest code is
+alike from batch to batch, and would not average out.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from rmm_fx import _torch
+from rmm_fx.sketches.randomness import WORD
+
+GROUPS = {4: 32, 8: 64}
+# The centre and the spread come from this many rows, and from these ranks among them.
+SAMPLE_ROWS = 32
+_LOW, _MIDDLE, _HIGH = 3, 16, 28
+# This share of the mean spread is added to each. A column may be quiet in the sample alone.
+_FLOOR = 0.25
+# Trailing dimensions count as columns until there are this many, and up to this many.
+_FEW_COLUMNS, _MOST_COLUMNS = 256, 8192
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How one tensor is stored. In memory its dimensions have this `order`."""
+
+    bits: int
+    order: tuple[int, ...]
+    column_dims: int
+
+    @classmethod
+    def of(cls, like: Tensor, bits: int) -> Packing:
+        strides = [_torch.hint(stride) for stride in like.stride()]
+        order = sorted(range(like.dim()), key=lambda dim: -strides[dim])
+        sizes, count = [like.shape[dim] for dim in order], 1
+        while count < like.dim() - 1 and all(isinstance(n, int) for n in sizes[-count - 1 :]):
+            if math.prod(sizes[-count:]) > _FEW_COLUMNS or like.dim() - count < 3:
+                break
+            if math.prod(sizes[-count - 1 :]) > _MOST_COLUMNS:
+                break
+            count += 1
+        return cls(bits, tuple(order), count)
+
+    def matrix_shape(self, like: Tensor) -> tuple[int, int]:
+        sizes, split = [like.shape[dim] for dim in self.order], like.dim() - self.column_dims
+        return math.prod(sizes[:split]), math.prod(sizes[split:])
+
+    def stored_bytes(self, like: Tensor) -> int:
+        rows, width = map(_torch.hint, self.matrix_shape(like))
+        if self.bits == 1:
+            return rows * -(-width // 8)
+        group = GROUPS[self.bits]
+        return rows * -(-width // group) * (group * self.bits // 8 + 2) + 2 * 4 * width
+
+    def pack(self, x: Tensor, words: Tensor | None, stream: int) -> list[Tensor]:
+        """In 4 bits, `words` has a random word for each row and each column."""
+        matrix = _torch.written_once(x.permute(self.order).reshape(self.matrix_shape(x)))
+        if self.bits == 1:
+            return [_joined(_in_groups(matrix, 8).flatten(1).float(), 1)]
+        columns, offsets = rounding_tables(matrix, words, stream)
+        group, levels = GROUPS[self.bits], (2**self.bits - 1) / 2
+        centre, spread = _in_groups(columns, group)
+        values = _in_groups(matrix, group).float()
+        plain, centred = values / spread, (values - centre) / spread
+        most, least = (v.abs().amax(2, keepdim=True) for v in (plain, centred))
+        # A negative scale marks a group that is centred. A NaN or an inf stays in the scale.
+        scale = _at_least_in_bf16(torch.where(least < most, -least, most))
+        step = scale.abs().clamp(min=torch.finfo(torch.float32).tiny)
+        codes = torch.where(scale < 0, centred, plain) / step * levels + levels
+        if words is None:
+            codes = codes + 0.5
+        else:
+            # Sums of a row's and a column's offset are uniform and pairwise independent.
+            width = matrix.shape[1]
+            codes = (
+                codes
+                + (_in_groups(offsets[None, :width], group) + offsets[width:, None, None]).frac()
+            )
+        codes = codes.floor().clamp(0, 2 * levels).flatten(1)
+        return [_joined(codes, self.bits), scale.bfloat16(), columns]
+
+    def unpack(self, stored: Sequence[Tensor], like: Tensor) -> Tensor:
+        """Only the shape and the type of `like` are read."""
+        matrix = _split(stored[0], self.bits)
+        if self.bits > 1:
+            group, levels, scale = GROUPS[self.bits], (2**self.bits - 1) / 2, stored[1].float()
+            centre, spread = _in_groups(stored[2], group)
+            codes = matrix.unflatten(1, (scale.shape[1], group)).float()
+            values = (codes - levels) * (scale.abs() / levels) * spread
+            matrix = (values + torch.where(scale < 0, centre, 0)).flatten(1)
+        matrix = _first_columns(matrix, self.matrix_shape(like)[1]).to(like.dtype)
+        back = [self.order.index(dim) for dim in range(like.dim())]
+        return matrix.reshape([like.shape[dim] for dim in self.order]).permute(back)
+
+
+@torch.library.custom_op("rmm_fx::rounding_tables", mutates_args=())
+def rounding_tables(x: Tensor, words: Tensor | None, stream: int) -> tuple[Tensor, Tensor]:
+    """Each column's centre and spread; and offsets of this tensor's own, from the shared words.
+
+    As one operator, it leaves every layer with the same kernels to compile, and with no input in
+    common for which Inductor would fuse those of different layers.
+    """
+    # An odd step does not keep to one position of every sequence. The first is often unlike the rest.
+    step = max(len(x) // SAMPLE_ROWS - 1, 0) | 1
+    sample = x[len(x) > 1 :: step][:SAMPLE_ROWS].sort(0).values
+    columns = x.new_ones(2, x.shape[1], dtype=torch.float32)
+    if len(sample):
+        low, middle, high = (
+            sample[rank * len(sample) // SAMPLE_ROWS] for rank in (_LOW, _MIDDLE, _HIGH)
+        )
+        columns[0], spread = middle, high.float() - low
+        mean = spread.mean()
+        torch.where(mean > 0, spread / mean + _FLOOR, columns[1], out=columns[1])
+    if words is None:
+        return columns, columns.new_empty(0)
+    return columns, (words * (2 * stream + 1) & WORD - 1) / float(WORD)
+
+
+@rounding_tables.register_fake
+def _(x: Tensor, words: Tensor | None, stream: int) -> tuple[Tensor, Tensor]:
+    columns = x.new_empty(2, x.shape[1], dtype=torch.float32)
+    return columns, columns.new_empty(0 if words is None else words.shape[0])
+
+
+def _in_groups(matrix: Tensor, group: int) -> Tensor:
+    """rows x groups x `group`. The last column repeats to fill the last group."""
+    width = matrix.shape[1]
+    groups = (width + group - 1) // group
+    if not _torch.known(width % group == 0):
+        matrix = matrix[:, torch.arange(groups * group, device=matrix.device).clamp(max=width - 1)]
+    return matrix.unflatten(1, (groups, group))
+
+
+def _first_columns(matrix: Tensor, width: int) -> Tensor:
+    """A slice would have Dynamo compile again where a varying width needs no filling."""
+    if _torch.known(matrix.shape[1] == width):
+        return matrix
+    return matrix[:, torch.arange(width, device=matrix.device)]
+
+
+def _at_least_in_bf16(scale: Tensor) -> Tensor:
+    """Rounded away from zero by hand, since Inductor leaves out a cast within a kernel."""
+    return ((scale * (1 + 2**-7)).view(torch.int32) & -(2**16)).view(torch.float32)
+
+
+def _joined(codes: Tensor, bits: int) -> Tensor:
+    """Columns that share a byte are far apart, so that neighbours stay neighbours for a CPU."""
+    parts = codes.unflatten(1, (8 // bits, -1)).unbind(1)
+    total = sum((part * 2 ** (bits * at) for at, part in enumerate(parts[1:], 1)), parts[0])
+    return total.to(torch.uint8)
+
+
+def _split(joined: Tensor, bits: int) -> Tensor:
+    if bits == 8:
+        return joined
+    shifts = torch.arange(0, 8, bits, device=joined.device, dtype=torch.int32)[:, None]
+    return ((joined[:, None].int() >> shifts) & (2**bits - 1)).flatten(1)
