@@ -28,6 +28,8 @@ SAMPLE_ROWS = 32
 _LOW, _MIDDLE, _HIGH = 3, 16, 28
 # This share of the mean spread is added to each. A column may be quiet in the sample alone.
 _FLOOR = 0.25
+# The largest code over this is still a number.
+_LEAST_SCALE = 2.0**-120
 # Trailing dimensions count as columns until there are this many, and up to this many.
 _FEW_COLUMNS, _MOST_COLUMNS = 256, 8192
 
@@ -62,44 +64,43 @@ class Packing:
         if self.bits == 1:
             return rows * -(-width // 8)
         group = GROUPS[self.bits]
-        return rows * -(-width // group) * (group * self.bits // 8 + 2) + 2 * 4 * width
+        return rows * -(-width // group) * (group * self.bits // 8 + 2) + 3 * 4 * width
 
     def pack(self, x: Tensor, words: Tensor | None, stream: int) -> list[Tensor]:
         """In 4 bits, `words` has a random word for each row and each column."""
         matrix = _torch.written_once(x.permute(self.order).reshape(self.matrix_shape(x)))
         if self.bits == 1:
-            return [_joined(_in_groups(matrix, 8).flatten(1).float(), 1)]
+            return [_joined(_filled(matrix, 8).float(), 1)]
         columns, offsets = rounding_tables(matrix, words, stream)
-        group, levels = GROUPS[self.bits], (2**self.bits - 1) / 2
-        centre, spread = _in_groups(columns, group)
-        values = _in_groups(matrix, group).float()
-        plain, centred = values / spread, (values - centre) / spread
-        most, least = (v.abs().amax(2, keepdim=True) for v in (plain, centred))
+        group, levels, width = GROUPS[self.bits], (2**self.bits - 1) / 2, matrix.shape[1]
+        values, (centre, inverse) = _filled(matrix, group).float(), _filled(columns[:2], group)
+        plain, centred = values * inverse, (values - centre) * inverse
+        most, least = (v.abs().unflatten(1, (-1, group)).amax(2) for v in (plain, centred))
         # A negative scale marks a group that is centred. A NaN or an inf stays in the scale.
         scale = _at_least_in_bf16(torch.where(least < most, -least, most))
-        step = scale.abs().clamp(min=torch.finfo(torch.float32).tiny)
-        codes = torch.where(scale < 0, centred, plain) / step * levels + levels
+        each = _repeated(scale, group)
+        factors = levels / each.abs().clamp(min=_LEAST_SCALE)
+        codes = torch.where(each < 0, centred, plain) * factors
         if words is None:
-            codes = codes + 0.5
+            codes = codes + (levels + 0.5)
         else:
             # Sums of a row's and a column's offset are uniform and pairwise independent.
-            width = matrix.shape[1]
-            codes = (
-                codes
-                + (_in_groups(offsets[None, :width], group) + offsets[width:, None, None]).frac()
-            )
-        codes = codes.floor().clamp(0, 2 * levels).flatten(1)
+            offset = _filled(offsets[None, :width], group) + offsets[width:, None]
+            codes = codes + levels + (offset - offset.floor())
+        codes = codes.floor().clamp(0, 2 * levels)
         return [_joined(codes, self.bits), scale.bfloat16(), columns]
 
     def unpack(self, stored: Sequence[Tensor], like: Tensor) -> Tensor:
         """Only the shape and the type of `like` are read."""
         matrix = _split(stored[0], self.bits)
         if self.bits > 1:
-            group, levels, scale = GROUPS[self.bits], (2**self.bits - 1) / 2, stored[1].float()
-            centre, spread = _in_groups(stored[2], group)
-            codes = matrix.unflatten(1, (scale.shape[1], group)).float()
-            values = (codes - levels) * (scale.abs() / levels) * spread
-            matrix = (values + torch.where(scale < 0, centre, 0)).flatten(1)
+            group, levels = GROUPS[self.bits], (2**self.bits - 1) / 2
+            scale, (centre, _, spread) = (
+                _repeated(stored[1].float(), group),
+                _filled(stored[2], group),
+            )
+            matrix = (matrix.float() - levels) * (scale.abs() * (1 / levels)) * spread
+            matrix = matrix + torch.where(scale < 0, centre, 0)
         matrix = _first_columns(matrix, self.matrix_shape(like)[1]).to(like.dtype)
         back = [self.order.index(dim) for dim in range(like.dim())]
         return matrix.reshape([like.shape[dim] for dim in self.order]).permute(back)
@@ -107,22 +108,23 @@ class Packing:
 
 @torch.library.custom_op("rmm_fx::rounding_tables", mutates_args=())
 def rounding_tables(x: Tensor, words: Tensor | None, stream: int) -> tuple[Tensor, Tensor]:
-    """Each column's centre and spread; and offsets of this tensor's own, from the shared words.
+    """Each column's centre, 1 / spread and spread; and this tensor's offsets, from shared words.
 
     As one operator, it leaves every layer with the same kernels to compile, and with no input in
     common for which Inductor would fuse those of different layers.
     """
-    # An odd step does not keep to one position of every sequence. The first is often unlike the rest.
+    # An odd step does not keep to one position of every sequence. The first row is often unusual.
     step = max(len(x) // SAMPLE_ROWS - 1, 0) | 1
-    sample = x[len(x) > 1 :: step][:SAMPLE_ROWS].sort(0).values
-    columns = x.new_ones(2, x.shape[1], dtype=torch.float32)
+    sample = x[int(len(x) > 1) :: step][:SAMPLE_ROWS].sort(0).values
+    columns = x.new_ones(3, x.shape[1], dtype=torch.float32)
     if len(sample):
         low, middle, high = (
             sample[rank * len(sample) // SAMPLE_ROWS] for rank in (_LOW, _MIDDLE, _HIGH)
         )
         columns[0], spread = middle, high.float() - low
         mean = spread.mean()
-        torch.where(mean > 0, spread / mean + _FLOOR, columns[1], out=columns[1])
+        torch.where(mean > 0, spread / mean + _FLOOR, columns[1], out=columns[2])
+        torch.reciprocal(columns[2], out=columns[1])
     if words is None:
         return columns, columns.new_empty(0)
     return columns, (words * (2 * stream + 1) & WORD - 1) / float(WORD)
@@ -130,17 +132,22 @@ def rounding_tables(x: Tensor, words: Tensor | None, stream: int) -> tuple[Tenso
 
 @rounding_tables.register_fake
 def _(x: Tensor, words: Tensor | None, stream: int) -> tuple[Tensor, Tensor]:
-    columns = x.new_empty(2, x.shape[1], dtype=torch.float32)
+    columns = x.new_empty(3, x.shape[1], dtype=torch.float32)
     return columns, columns.new_empty(0 if words is None else words.shape[0])
 
 
-def _in_groups(matrix: Tensor, group: int) -> Tensor:
-    """rows x groups x `group`. The last column repeats to fill the last group."""
+def _filled(matrix: Tensor, group: int) -> Tensor:
+    """With its last column repeated to fill the last group."""
     width = matrix.shape[1]
-    groups = (width + group - 1) // group
-    if not _torch.known(width % group == 0):
-        matrix = matrix[:, torch.arange(groups * group, device=matrix.device).clamp(max=width - 1)]
-    return matrix.unflatten(1, (groups, group))
+    if _torch.known(width % group == 0):
+        return matrix
+    columns = torch.arange((width + group - 1) // group * group, device=matrix.device)
+    return matrix[:, columns.clamp(max=width - 1)]
+
+
+def _repeated(scale: Tensor, group: int) -> Tensor:
+    """For each column. With the entries in groups instead, a CPU's kernel would not vectorise."""
+    return scale[:, :, None].expand(-1, -1, group).flatten(1)
 
 
 def _first_columns(matrix: Tensor, width: int) -> Tensor:
