@@ -48,7 +48,9 @@ def _gradients(model: nn.Module, batch: Batch, bf16: bool) -> list[Tensor]:
     return list(torch.autograd.grad(loss, [layer.weight for layer in layers]))
 
 
-def measure(model: nn.Module, batches: list[Batch], bf16: bool, widths: list[int]) -> results.Record:
+def measure(
+    model: nn.Module, batches: list[Batch], bf16: bool, widths: list[int]
+) -> results.Record:
     rounded = {bits: copy.deepcopy(model.eval()) for bits in widths}
     for bits, own in rounded.items():
         options: dict[str, Any] = {"bits": bits, "max_noise": 0, "compiler": "aot_eager"}

@@ -306,3 +306,19 @@ def test_the_default_limit_gives_way_to_a_ratio():
 
 def test_the_first_releases_default_policy_keeps_its_ratio():
     assert Policy.load(ROOT / "tests" / "policies" / "0.1-default.toml") == Policy(ratio=4)
+
+
+@pytest.mark.parametrize("suffix", [".toml", ".json"])
+def test_bits_and_chunk_loss_are_saved_and_overridden(tmp_path, suffix):
+    policy = Policy(bits=4.0, chunk_loss=False, layers={"a": {"bits": None}, "b": {"bits": 8}})
+    policy.save(tmp_path / f"policy{suffix}")
+    assert Policy.load(tmp_path / f"policy{suffix}") == policy
+    assert [policy.settings(rule).bits for rule in (None, "a", "b")] == [4, None, 8]
+    assert policy.under({"ratio": 2}).to_dict().items() >= {"bits": 4, "chunk_loss": False}.items()
+    assert policy.under({"bits": None, "chunk_loss": True}) == Policy(layers=policy.layers)
+
+
+@pytest.mark.parametrize("bits", [0, 2, 16, True, "4", 4.5])
+def test_other_bits_are_refused(bits):
+    with pytest.raises(ValueError, match="bits must be 8 or 4"):
+        Policy(bits=bits)

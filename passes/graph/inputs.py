@@ -36,3 +36,8 @@ class Inputs:
     # The policy's own `bits`, and those of each matrix where rules give any.
     bits: int | None = None
     bits_by_weight: Mapping[int, int | None] = field(default_factory=dict)
+
+    @property
+    def governed(self) -> list[int]:
+        """The parameters that the policy has a say on."""
+        return sorted({*self.trainable, *self.bits_by_weight})

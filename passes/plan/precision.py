@@ -24,6 +24,9 @@ _HARMLESS = {
     *("sum", "mean", "var_mean", "constant_pad_nd", "slice_scatter", "select_scatter"),
     *("sigmoid", "tanh", "erf", "silu", "gelu", "relu", "clamp_min", "clamp_max"),
     *("mm", "addmm", "_grouped_mm", "convolution", "convolution_backward"),
+    # These are left whole where there are no decompositions, as under `partitioner`.
+    *("gelu_backward", "silu_backward", "tanh_backward", "sigmoid_backward"),
+    *("native_layer_norm", "native_layer_norm_backward"),
 }
 _COMPARISONS = {"lt", "le", "gt", "ge", "eq", "ne"}
 # Their slopes are computed from their results, and are near zero where a coarse step is not.

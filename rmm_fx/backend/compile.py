@@ -32,7 +32,7 @@ def compile_graph(
     parsed = parse_options(mode, options)
     request, passes = prepare(graph, example_inputs, parsed)
     compiled, report = compile_and_report(graph, example_inputs, parsed, request, passes)
-    weights = list(request.inputs.trainable)
+    weights = request.inputs.governed
     if weights and calls.current() is None:
         notices.warn(notices.HOOK_DID_NOT_RUN)
     # A frozen teacher or a loss function has nothing to sketch, and that is no news. Weights that

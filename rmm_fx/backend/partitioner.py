@@ -66,7 +66,7 @@ def partitioner(policy: PolicyLike = None) -> Callable[..., Graphs]:
         graphs, report = pipeline.run(joint, arguments, options, request)
         watch.note_planned_shares([id(values[at]) for at in report.weights], report.report.layers)
         # This graph is the whole of a model, so there is no other to wait for.
-        used = watch.record(resolved, report, values, list(request.inputs.trainable), state)
+        used = watch.record(resolved, report, values, request.inputs.governed, state)
         watch.judge(resolved, [used])
         return graphs
 

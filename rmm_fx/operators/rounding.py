@@ -5,9 +5,10 @@ channels do not set everyone's step. Each group of neighbours in a row then has 
 
     v = (x - centre) / spread,  or x / spread if that gives the group a smaller range
     code = floor(L v / scale + L + u),  where scale = max |v| and L = (2^bits - 1) / 2
+    v is restored as (code - L + 1/2 - u) scale / L
 
 In 8 bits `u` is a half. In 4 it is uniform in [0, 1): the error of rounding to the nearest code is
-alike from batch to batch, and would not average out.
+alike from batch to batch, and would not average out. Taking `u` off again halves the variance.
 """
 
 from __future__ import annotations
@@ -22,7 +23,7 @@ from torch import Tensor
 from rmm_fx import _torch
 from rmm_fx.sketches.randomness import WORD
 
-GROUPS = {4: 32, 8: 64}
+_GROUPS = {4: 32, 8: 64}
 # The centre and the spread come from this many rows, and from these ranks among them.
 SAMPLE_ROWS = 32
 _LOW, _MIDDLE, _HIGH = 3, 16, 28
@@ -60,11 +61,22 @@ class Packing:
         return math.prod(sizes[:split]), math.prod(sizes[split:])
 
     def stored_bytes(self, like: Tensor) -> int:
-        rows, width = map(_torch.hint, self.matrix_shape(like))
+        rows, width = self.matrix_shape(like)
+        group = self._group(width)
+        groups = _torch.hint(rows) * _torch.hint(_group_count(width, group))
         if self.bits == 1:
-            return rows * -(-width // 8)
-        group = GROUPS[self.bits]
-        return rows * -(-width // group) * (group * self.bits // 8 + 2) + 3 * 4 * width
+            return groups
+        tables = 3 * width + (rows + width) * (self.bits == 4)
+        return groups * (group * self.bits // 8 + 2) + 4 * _torch.hint(tables)
+
+    def _group(self, width: int) -> int:
+        """An even size that leaves little to fill. A mask's group is a byte."""
+        if self.bits == 1:
+            return 8
+        most = _GROUPS[self.bits]
+        return (
+            2 * math.ceil(width / math.ceil(width / most) / 2) if isinstance(width, int) else most
+        )
 
     def pack(self, x: Tensor, words: Tensor | None, stream: int) -> list[Tensor]:
         """In 4 bits, `words` has a random word for each row and each column."""
@@ -72,7 +84,8 @@ class Packing:
         if self.bits == 1:
             return [_joined(_filled(matrix, 8).float(), 1)]
         columns, offsets = rounding_tables(matrix, words, stream)
-        group, levels, width = GROUPS[self.bits], (2**self.bits - 1) / 2, matrix.shape[1]
+        width = matrix.shape[1]
+        group, levels = self._group(width), (2**self.bits - 1) / 2
         values, (centre, inverse) = _filled(matrix, group).float(), _filled(columns[:2], group)
         plain, centred = values * inverse, (values - centre) * inverse
         most, least = (v.abs().unflatten(1, (-1, group)).amax(2) for v in (plain, centred))
@@ -81,27 +94,23 @@ class Packing:
         each = _repeated(scale, group)
         factors = levels / each.abs().clamp(min=_LEAST_SCALE)
         codes = torch.where(each < 0, centred, plain) * factors
-        if words is None:
-            codes = codes + (levels + 0.5)
-        else:
-            # Sums of a row's and a column's offset are uniform and pairwise independent.
-            offset = _filled(offsets[None, :width], group) + offsets[width:, None]
-            codes = codes + levels + (offset - offset.floor())
-        codes = codes.floor().clamp(0, 2 * levels)
-        return [_joined(codes, self.bits), scale.bfloat16(), columns]
+        tables = [columns] if words is None else [columns, offsets]
+        codes = (codes + levels + _dither(tables, width, group)).floor().clamp(0, 2 * levels)
+        return [_joined(codes, self.bits), scale.bfloat16(), *tables]
 
     def unpack(self, stored: Sequence[Tensor], like: Tensor) -> Tensor:
         """Only the shape and the type of `like` are read."""
-        matrix = _split(stored[0], self.bits)
+        matrix, width = _split(stored[0], self.bits), self.matrix_shape(like)[1]
         if self.bits > 1:
-            group, levels = GROUPS[self.bits], (2**self.bits - 1) / 2
+            group, levels = self._group(width), (2**self.bits - 1) / 2
             scale, (centre, _, spread) = (
                 _repeated(stored[1].float(), group),
                 _filled(stored[2], group),
             )
-            matrix = (matrix.float() - levels) * (scale.abs() * (1 / levels)) * spread
+            matrix = matrix.float() - (_dither(stored[2:], width, group) + (levels - 0.5))
+            matrix = matrix * (scale.abs() * (1 / levels)) * spread
             matrix = matrix + torch.where(scale < 0, centre, 0)
-        matrix = _first_columns(matrix, self.matrix_shape(like)[1]).to(like.dtype)
+        matrix = _first_columns(matrix, width).to(like.dtype)
         back = [self.order.index(dim) for dim in range(like.dim())]
         return matrix.reshape([like.shape[dim] for dim in self.order]).permute(back)
 
@@ -121,7 +130,7 @@ def rounding_tables(x: Tensor, words: Tensor | None, stream: int) -> tuple[Tenso
         low, middle, high = (
             sample[rank * len(sample) // SAMPLE_ROWS] for rank in (_LOW, _MIDDLE, _HIGH)
         )
-        columns[0], spread = middle, high.float() - low
+        columns[0], spread = middle, high.float() - low.float()
         mean = spread.mean()
         torch.where(mean > 0, spread / mean + _FLOOR, columns[1], out=columns[2])
         torch.reciprocal(columns[2], out=columns[1])
@@ -136,13 +145,25 @@ def _(x: Tensor, words: Tensor | None, stream: int) -> tuple[Tensor, Tensor]:
     return columns, columns.new_empty(0 if words is None else words.shape[0])
 
 
+def _dither(tables: Sequence[Tensor], width: int, group: int) -> Tensor | float:
+    """`u`. Sums of a row's and a column's offset are uniform and pairwise independent."""
+    if len(tables) < 2:
+        return 0.5
+    total = _filled(tables[1][None, :width], group) + tables[1][width:, None]
+    return total - total.floor()
+
+
+def _group_count(width: int, group: int) -> int:
+    """Where the width varies there is one to spare, as Dynamo would compile again for just one."""
+    return (width + group - 1) // group + (not isinstance(width, int))
+
+
 def _filled(matrix: Tensor, group: int) -> Tensor:
     """With its last column repeated to fill the last group."""
     width = matrix.shape[1]
-    if _torch.known(width % group == 0):
+    if _torch.known((full := group * _group_count(width, group)) == width):
         return matrix
-    columns = torch.arange((width + group - 1) // group * group, device=matrix.device)
-    return matrix[:, columns.clamp(max=width - 1)]
+    return matrix[:, torch.arange(full, device=matrix.device).clamp(max=width - 1)]
 
 
 def _repeated(scale: Tensor, group: int) -> Tensor:
