@@ -20,7 +20,7 @@ import rmm_fx
 from benchmarks import results
 from benchmarks.bias import Evidence, gather_evidence
 from rmm_fx.operators.lazy import LazyTensor
-from rmm_fx.report import format_table
+from rmm_fx.tables import format_table
 
 _LEAST_DRAWS = 24
 # An untrained model's gradient is mostly noise. This ratio has a twelfth of the default's variance

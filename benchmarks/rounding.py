@@ -1,7 +1,7 @@
 """The variance that `bits` adds to each linear layer's gradient, over the variance between batches.
 
 It is taken for single batches, and for the mean of them all. The second shows an error that is
-alike from batch to batch. Dropout is off, no row is sampled, and the blocks are compiled one by one.
+alike from batch to batch. Dropout is off, no row is sampled, and blocks are compiled one by one.
 """
 
 from __future__ import annotations

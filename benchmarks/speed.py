@@ -12,7 +12,7 @@ from pathlib import Path
 
 from benchmarks import pretrained, results, simulated, timing, variants, workloads
 from benchmarks.results import Record
-from rmm_fx.report import format_bytes, format_table
+from rmm_fx.tables import format_bytes, format_table
 
 # On the simulated device, these columns say so.
 _MODELLED = ("step, ms", "speed", "peak")

@@ -17,13 +17,16 @@ from rmm_fx.passes.graph.joint import Joint
 from rmm_fx.passes.plan import cost
 from rmm_fx.passes.plan.decisions import Move, Peak, Plan, Recompute, Round
 from rmm_fx.passes.plan.groups import Group
-from rmm_fx.report import LayerReport, Reason, Recomputed, Report, Rounded
+from rmm_fx.report import LayerReport, Memory, Reason, Recomputed, Report, Rounded
 from rmm_fx.sketches.estimator import Estimator, Fixed
 
 
 @dataclass(frozen=True)
 class GraphReport:
-    """A graph can serve many layers, so its report names them by call path and by weight input."""
+    """A graph can serve many layers, so its report names them by call path and by weight input.
+
+    That report has no peaks: `combine` works them out.
+    """
 
     report: Report
     # The input that holds each layer's weight.
@@ -31,6 +34,7 @@ class GraphReport:
     # Inputs that look like a layer's weight, and why the pass could not take them for one.
     skipped: Mapping[int, Reason]
     peak: Peak
+    inductor_peak: Peak
     # The rows of a head's chunks, and the input that holds each head's weight.
     chunk_rows: int = 0
     head_weights: tuple[int, ...] = ()
@@ -56,7 +60,6 @@ def describe(
         plan.saved_bytes,
         inductor_bytes,
         memory_budget,
-        plan.peak.highest,
         rounded=tuple(
             Rounded(_module_of(move.activation), move.treatment.packing.bits, move.bytes_freed)
             for move in plan.last
@@ -65,29 +68,35 @@ def describe(
     )
     weights = tuple(layer.weight for group in plan.gradients for layer in group.layers)
     skipped, chunk_rows = skipped_weights(joint, set(weights)), min(plan.chunks.values(), default=0)
-    return GraphReport(report, weights, skipped, plan.peak, chunk_rows)
+    return GraphReport(report, weights, skipped, plan.peak, plan.baseline_peak, chunk_rows)
 
 
 def combine(graphs: Sequence[GraphReport]) -> Report:
     """One report for a forward pass that ran as these graphs, in this order."""
     reports = [graph.report for graph in graphs]
-    # While a graph runs, the earlier ones' activations are alive, and then the later ones'
-    # gradients.
-    peak, saved, gradients = 0, 0, sum(graph.peak.gradients for graph in graphs)
-    for graph in graphs:
-        gradients -= graph.peak.gradients
-        peak = max(peak, saved + graph.peak.forward, saved + gradients + graph.peak.backward)
-        saved += graph.peak.saved
     return Report(
         tuple(layer for report in reports for layer in report.layers),
         tuple(tensor for report in reports for tensor in report.recomputed),
         sum(report.saved_bytes for report in reports),
         sum(report.inductor_saved_bytes for report in reports),
         next((report.memory_budget for report in reports), None),
-        peak,
+        _highest([graph.peak for graph in graphs]),
+        _highest([graph.inductor_peak for graph in graphs]).total,
         tuple(head for report in reports for head in report.heads),
         tuple(tensor for report in reports for tensor in report.rounded),
     )
+
+
+def _highest(peaks: Sequence[Peak]) -> Memory:
+    """While a graph runs, the earlier ones' activations are alive, and then the later ones'
+    gradients.
+    """
+    moments, saved, gradients = [Memory()], 0, sum(peak.gradients for peak in peaks)
+    for peak in peaks:
+        gradients -= peak.gradients
+        moments += [peak.forward.beside(saved, 0), peak.backward.beside(saved, gradients)]
+        saved += peak.saved
+    return max(moments)
 
 
 def _layers(group: Group, plan: Plan, freed: int) -> Iterator[LayerReport]:

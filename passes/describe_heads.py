@@ -8,12 +8,13 @@ from collections.abc import Sequence
 from rmm_fx.passes.captured.choose_heads import Decision
 from rmm_fx.passes.describe import GraphReport
 from rmm_fx.passes.plan.decisions import Peak
-from rmm_fx.report import HeadReport, LayerReport, Reason, Report
+from rmm_fx.report import HeadReport, LayerReport, Memory, Reason, Report
 
 
 def with_heads(graph: GraphReport | None, heads: Sequence[Decision]) -> GraphReport | None:
     if heads and graph is None:
-        graph = GraphReport(Report(), (), {}, Peak(0, 0, 0, 0))
+        nothing = Peak(Memory(), Memory(), 0, 0)
+        graph = GraphReport(Report(), (), {}, nothing, nothing)
     for head in heads:
         assert graph is not None
         graph = _with_head(graph, head)
@@ -43,16 +44,28 @@ def _with_head(graph: GraphReport, head: Decision) -> GraphReport:
         # A loss outside the graph is taken to be one that runs in chunks.
         outside = 2 * copies + head.entry_bytes * chunk_rows * first.shape[0]
         extra = copies + outside * (not head.has_loss)
-        peak = dataclasses.replace(peak, forward=max(peak.forward, peak.saved + extra))
+        at_the_end = Memory(peak.saved + extra, min(report.saved_bytes, peak.saved))
+        peak = dataclasses.replace(peak, forward=max(peak.forward, at_the_end))
     return dataclasses.replace(
         graph,
         report=dataclasses.replace(
             report,
             layers=(*report.layers, *layers),
             heads=(*report.heads, entry),
-            peak_bytes=peak.highest,
         ),
         weights=(*graph.weights, *(layer.weight for layer in trained)),
         head_weights=(*graph.head_weights, first.weight),
         peak=peak,
+        inductor_peak=graph.inductor_peak if head.reason else _unchunked(graph.inductor_peak, head),
     )
+
+
+def _unchunked(peak: Peak, head: Decision) -> Peak:
+    """Inductor forms the logits' gradient in their place, unless they are an output. Then it holds
+    them, their gradient, and a gradient from the caller, if only of zeros.
+    """
+    classes, width = head.layers[0].shape
+    logits = head.rows * classes * head.entry_bytes
+    early = classes * width * head.entry_bytes * (head.has_loss and head.layers[0].trainable)
+    start = Memory(peak.saved + 3 * logits - early if head.returned else peak.saved + logits)
+    return dataclasses.replace(peak, backward=max(peak.backward, start))

@@ -19,7 +19,7 @@ from tqdm.auto import tqdm
 from rmm_fx.diagnostics.explanation import explain
 from rmm_fx.diagnostics.memory import saved_bytes
 from rmm_fx.policy import Policy
-from rmm_fx.report import format_bytes, format_table
+from rmm_fx.tables import format_bytes, format_table
 
 _LENGTH = 128
 

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from rmm_fx.sketches.table import EXACT
+from rmm_fx.tables import format_bytes, format_table, merge_blocks
 
 
 class RMMWarning(UserWarning):
@@ -48,8 +49,8 @@ class HeadReason(enum.StrEnum):
     NO_PARAMETER = "its weight is not an nn.Parameter"
     LOGITS_USED = "the compiled code reads its logits other than by one cross_entropy"
     NOT_UNDERSTOOD = (
-        "its loss is not one cross_entropy with integer labels, or its logits or weight are changed "
-        "in place, or its logits are returned transposed or in several forms"
+        "its loss is not one cross_entropy with integer labels, or its logits or weight are "
+        "changed in place, or its logits are returned transposed or in several forms"
     )
     CAP_ALONE = "its logits are soft-capped and the loss is outside the compiled code; pass labels"
     SMALL = "its logits are too small to gain, beside its weight"
@@ -121,6 +122,19 @@ class Rounded:
     bytes_freed: int
 
 
+@dataclass(frozen=True, order=True)
+class Memory:
+    """The bytes alive at one moment, above the weights. The rest of the total is working memory."""
+
+    total: int = 0
+    activations: int = 0
+    gradients: int = 0
+
+    def beside(self, activations: int, gradients: int) -> Memory:
+        total = self.total + activations + gradients
+        return Memory(total, self.activations + activations, self.gradients + gradients)
+
+
 @dataclass(frozen=True)
 class Report:
     """The result of `explain`. Bytes are activations saved for backward, without parameters."""
@@ -130,10 +144,16 @@ class Report:
     saved_bytes: int = 0
     inductor_saved_bytes: int = 0
     memory_budget: float | None = None
-    # The predicted most that forward and backward take above the weights, gradients included.
-    peak_bytes: int = 0
+    # The predicted most that forward and backward take.
+    peak: Memory = Memory()
+    inductor_peak_bytes: int = 0
     heads: tuple[HeadReport, ...] = ()
     rounded: tuple[Rounded, ...] = ()
+    in_eval_mode: bool = False
+
+    @property
+    def peak_bytes(self) -> int:
+        return self.peak.total
 
     @property
     def saved_share(self) -> float:
@@ -157,30 +177,50 @@ class Report:
         )
 
     def __str__(self) -> str:
-        rows = [
+        layers = merge_blocks(
             (
-                layer.name,
-                f"{layer.shape[0]} x {layer.shape[1]}",
-                layer.sketch,
-                _rows_kept(layer),
-                format_bytes(layer.bytes_freed) if layer.bytes_freed else "",
-                layer.reason or "",
+                (
+                    layer.name,
+                    f"{layer.shape[0]} x {layer.shape[1]}",
+                    layer.sketch,
+                    _rows_kept(layer),
+                ),
+                layer.bytes_freed,
+                (layer.reason or "",),
             )
             for layer in self.layers
+        )
+        again = merge_blocks(((t.name, t.operation), t.bytes_freed, ()) for t in self.recomputed)
+        parts = [
+            self._summary(),
+            _EVAL_MODE if self.in_eval_mode else None,
+            self.missed_budget,
+            "\n".join([*map(str, self.heads), *_roundings(self.rounded)]),
+            format_table(("layer", "shape", "sketch", "rows kept", "freed", "note"), layers),
+            format_table(("recomputed in", "operation", "freed"), again) if again else None,
         ]
-        parts = [format_table(("layer", "shape", "sketch", "rows kept", "freed", "note"), rows)]
-        if self.recomputed:
-            again = [(t.name, t.operation, format_bytes(t.bytes_freed)) for t in self.recomputed]
-            parts.append(format_table(("recomputed in", "operation", "freed"), again))
-        parts.append("\n".join([*map(str, self.heads), *_roundings(self.rounded)]))
-        parts.append(
-            f"Sketched: {sum(layer.sketched for layer in self.layers)} of {len(self.layers)} "
-            f"layers, {self.sketched_flops_share:.0%} of the weight-gradient FLOPs\n"
+        return "\n\n".join(filter(None, parts))
+
+    def _summary(self) -> str:
+        peak, theirs = self.peak, self.inductor_peak_bytes
+        working = peak.total - peak.activations - peak.gradients
+        return (
+            f"Predicted peak: {format_bytes(peak.total)} above the weights, against Inductor's "
+            f"{format_bytes(theirs)} ({peak.total / theirs if theirs else 1:.2f}x)\n"
+            f"At that moment: {format_bytes(peak.activations)} of saved activations, "
+            f"{format_bytes(peak.gradients)} of gradients, "
+            f"{format_bytes(working)} of working memory\n"
             f"Saved for backward: {format_bytes(self.saved_bytes)}, against Inductor's "
             f"{format_bytes(self.inductor_saved_bytes)} ({self.saved_share:.2f}x)\n"
-            f"Predicted peak: {format_bytes(self.peak_bytes)} above the weights, gradients included"
+            f"Sketched: {sum(layer.sketched for layer in self.layers)} of {len(self.layers)} "
+            f"layers, {self.sketched_flops_share:.0%} of the weight-gradient FLOPs"
         )
-        return "\n\n".join(filter(None, [*parts, self.missed_budget]))
+
+
+_EVAL_MODE = (
+    "The model is in eval mode, where it has no dropout and no checkpointing. For the figures of "
+    "training, call model.train() first"
+)
 
 
 def _roundings(tensors: Sequence[Rounded]) -> Iterator[str]:
@@ -194,20 +234,3 @@ def _rows_kept(layer: LayerReport) -> str:
     if layer.max_noise is not None:
         return f"noise <= {layer.max_noise:g}"
     return f"{layer.rows_kept} / {layer.rows}" if layer.rows else ""
-
-
-def format_bytes(count: float) -> str:
-    for unit in ("B", "KiB", "MiB"):
-        if abs(count) < 1024:
-            return f"{count:.0f} B" if unit == "B" else f"{count:.1f} {unit}"
-        count /= 1024
-    return f"{count:.2f} GiB"
-
-
-def format_table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
-    lines = [header, *rows]
-    widths = [max(len(line[column]) for line in lines) for column in range(len(header))]
-    return "\n".join(
-        "  ".join(cell.ljust(width) for cell, width in zip(line, widths, strict=True)).rstrip()
-        for line in lines
-    )

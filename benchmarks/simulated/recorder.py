@@ -107,6 +107,8 @@ def _priced(operator: Any, args: Any, kwargs: Any, result: Any) -> Launch:
     name = operator.overloadpacket.__name__
     inputs, outputs = on_device((args, kwargs)), on_device(result)
     read = inputs[1:] + outputs if name in _GATHERS else inputs
+    # These take only a shape or a type from their input.
+    read = [] if name.startswith("new_") or name.endswith("_like") else read
     moved = traffic.of_tensors(read) + traffic.of_tensors(outputs)
     if attention.is_attention(name):
         names = (argument.name for argument in operator._schema.arguments)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import enum
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
@@ -245,8 +245,7 @@ def _step(node: Node, steps: dict[Node, Step]) -> Step | None:
     last, before = steps[first], example_value(first)
 
     def then(kind: Kind, operand: Any = None, **changes: Any) -> Step:
-        fields = vars(last) | {"kind": kind, "parents": tuple(parents), "operand": operand}
-        return Step(**(fields | changes))
+        return replace(last, kind=kind, parents=tuple(parents), operand=operand, **changes)
 
     if name == "detach" and not _is_in_place(node):
         return then(Kind.DETACH, detached=True)

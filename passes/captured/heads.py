@@ -48,7 +48,7 @@ def remove_logits(module: fx.GraphModule, head: Head, decision: Decision) -> Lat
     tracer, old = fx.proxy.GraphAppendingTracer(graph), set(graph.nodes)
 
     def proxies(argument: Any) -> Any:
-        return fx.node.map_arg(argument, lambda node: fx.Proxy(node, tracer))
+        return fx.node.map_arg(argument, tracer.proxy)  # type: ignore[arg-type]
 
     formulas: dict[Node, Logits] = {}
     for node, step in head.steps.items():

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Any
 
 from torch.fx import Node
 
@@ -64,7 +65,8 @@ def _layers(
     joint: Joint, index_of: Mapping[Node, int | None], inputs: Inputs
 ) -> dict[Node, int | None]:
     """The forward matmuls of an activation with a weight, each with its layer's `bits`."""
-    ruled = {n: inputs.bits_by_weight[i] for n, i in index_of.items() if i in inputs.bits_by_weight}
+    by_weight: Mapping[Any, int | None] = inputs.bits_by_weight
+    ruled = {node: by_weight[index] for node, index in index_of.items() if index in by_weight}
     layers = {}
     for node in joint.sorted(joint.forward):
         sources = [argument for argument in node.all_input_nodes if argument in ruled]

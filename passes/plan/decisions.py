@@ -12,6 +12,7 @@ from rmm_fx.operators.rounding import Packing
 from rmm_fx.passes.choose import Gradient
 from rmm_fx.passes.plan.groups import Group
 from rmm_fx.passes.plan.ledger import Recipe
+from rmm_fx.report import Memory
 from rmm_fx.sketches.estimator import Estimator
 from rmm_fx.sketches.live_rows import Payoff
 
@@ -85,15 +86,15 @@ class Move:
 class Peak:
     """The most bytes alive in each pass of one graph, above what was allocated before forward."""
 
-    forward: int
-    backward: int
+    forward: Memory
+    backward: Memory
     # What forward leaves for backward, and what backward leaves for the optimizer.
     saved: int
     gradients: int
 
     @property
     def highest(self) -> int:
-        return max(self.forward, self.backward)
+        return max(self.forward.total, self.backward.total)
 
 
 @dataclass(frozen=True)
@@ -118,3 +119,5 @@ class Plan:
     last: tuple[Move, ...]
     saved_bytes: int
     peak: Peak
+    # If nothing were done but to chunk the heads.
+    baseline_peak: Peak

@@ -31,12 +31,32 @@ class Step:
     bytes: int
 
 
-def live_bytes(
+@dataclass(frozen=True)
+class Liveness:
+    """Each buffer's bytes, the step from which it is alive, and the step from which it is not."""
+
+    buffers: Mapping[Hashable, tuple[int, int, int]]
+    steps: int
+
+    def totals(self) -> list[int]:
+        """The bytes alive at each step, and after the last."""
+        changes = [0] * (self.steps + 2)
+        for size, start, stop in self.buffers.values():
+            changes[start] += size
+            changes[stop] -= size
+        return list(itertools.accumulate(changes[:-1]))
+
+    def of(self, keys: Collection[Hashable], time: int) -> int:
+        spans = (self.buffers[key] for key in keys if key in self.buffers)
+        return sum(size for size, start, stop in spans if start <= time < stop)
+
+
+def liveness(
     steps: Sequence[Step],
     given: Mapping[Hashable, int],
     results: Collection[Hashable],
     borrowed: Collection[Hashable] = (),
-) -> list[int]:
+) -> Liveness:
     """`given` is alive at the start, and `results` at the end. Other inputs count as nothing.
 
     What is `borrowed` is freed after its last use, but never written over.
@@ -47,19 +67,16 @@ def live_bytes(
     sizes = {**given, **{steps[time].key: steps[time].bytes for time in reads}}
     last = {key: time for time, keys in reads.items() for key in (steps[time].key, *keys)}
 
-    changes = [0] * (len(steps) + 1)
-    changes[0] = sum(given.values())
-    for key, size in sizes.items():
-        if key not in kept:
-            changes[last.get(key, -1) + 1] -= size
+    starts = dict.fromkeys(given, 0)
     for time, keys in reads.items():
         step = steps[time]
         # A fused kernel writes over an input of the same size that nothing reads again.
         in_place = step.kind is Kind.POINTWISE and any(
             last[key] == time and sizes.get(key) == step.bytes for key in keys - protected
         )
-        changes[time + in_place] += step.bytes
-    return list(itertools.accumulate(changes))
+        starts[step.key] = time + in_place
+    stops = {key: len(steps) + 1 if key in kept else last.get(key, -1) + 1 for key in sizes}
+    return Liveness({key: (sizes[key], starts[key], stops[key]) for key in sizes}, len(steps))
 
 
 def _buffers(

@@ -12,7 +12,7 @@ from rmm_fx.passes.find.roundable import Roundable
 from rmm_fx.passes.graph import nodes
 from rmm_fx.passes.plan import offers
 from rmm_fx.passes.plan.anchors import anchors, unchained
-from rmm_fx.passes.plan.decisions import Copy, Move, Plan, Save, Treatment
+from rmm_fx.passes.plan.decisions import Copy, Move, Peak, Plan, Save, Treatment
 from rmm_fx.passes.plan.draft import Draft
 from rmm_fx.passes.plan.groups import Group
 from rmm_fx.passes.plan.ledger import Ledger
@@ -66,7 +66,8 @@ def plan(
         queue = Queue(offers.FOR_BUDGET, draft, _NEGLIGIBLE_FOR_BUDGET * average, tail)
         queue = _meet(budget, queue, timeline)
         draft, priced = queue.draft, priced + queue.made
-    return _finished(draft, asked, priced, timeline)
+    untouched = timeline.peak(Draft(baseline, (), {}, Roundable()))
+    return _finished(draft, asked, priced, timeline, untouched)
 
 
 def _use_spare_time(queue: Queue, tail: int) -> list[Move]:
@@ -118,7 +119,7 @@ def _make_a_round(queue: Queue) -> list[Move]:
 
 def _completed(draft: Draft) -> tuple[Draft, list[Move]]:
     """A copy with the last moves made, and those moves."""
-    final, made = draft.tidied(), []
+    final, made = draft.tidied(), list[Move]()
     for offer in offers.LAST:
         if moves := list(offer(final)):
             for move in moves:
@@ -127,7 +128,9 @@ def _completed(draft: Draft) -> tuple[Draft, list[Move]]:
     return final, made
 
 
-def _finished(draft: Draft, asked: list[Move], priced: list[Move], timeline: Timeline) -> Plan:
+def _finished(
+    draft: Draft, asked: list[Move], priced: list[Move], timeline: Timeline, baseline: Peak
+) -> Plan:
     draft, last = _completed(draft)
     joint, ledger = draft.joint, draft.ledger
     copied = (ledger.saved & joint.static) - ledger.free
@@ -146,4 +149,5 @@ def _finished(draft: Draft, asked: list[Move], priced: list[Move], timeline: Tim
         tuple(last),
         draft.bytes,
         timeline.peak(draft),
+        baseline,
     )

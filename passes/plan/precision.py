@@ -102,9 +102,8 @@ def _is_a_difference(sub: Node) -> bool:
 
 
 def _plus_a_constant(node: Node) -> bool:
-    return (
-        operator_name(node) == "add" and isinstance(node.args[1], int | float) and node.args[1] > 0
-    )
+    term = node.args[1] if operator_name(node) == "add" else None
+    return isinstance(term, int | float) and term > 0
 
 
 def _is_kept_from_zero(node: Node) -> bool:
@@ -113,14 +112,16 @@ def _is_kept_from_zero(node: Node) -> bool:
         return False
     term = nodes.source(node)
     if operator_name(term) == "getitem":
-        return operator_name(nodes.source(term)) == "var_mean" and term.args[1] == 0
+        return operator_name(nodes.source(term)) == "var_mean" and not term.args[1]
     term = nodes.source(term) if operator_name(term) in ("mean", "sum") else term
     return operator_name(term) == "exp" or _is_a_square(term)
 
 
 def _is_a_square(node: Node) -> bool:
     name = operator_name(node)
-    return (name == "pow" and node.args[1] == 2) or (name == "mul" and node.args[0] is node.args[1])
+    return (name == "pow" and node.args[1:] == (2,)) or (
+        name == "mul" and node.args[0] is node.args[1]
+    )
 
 
 def _is_bounded(exp: Node) -> bool:

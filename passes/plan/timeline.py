@@ -17,7 +17,8 @@ from rmm_fx.passes.plan import cost
 from rmm_fx.passes.plan.decisions import Peak
 from rmm_fx.passes.plan.draft import Draft
 from rmm_fx.passes.plan.groups import Group
-from rmm_fx.passes.plan.liveness import Kind, Step, live_bytes
+from rmm_fx.passes.plan.liveness import Kind, Step, liveness
+from rmm_fx.report import Memory
 
 # Larger chunks than this many times the smallest are no quicker.
 _MOST_CHUNK_GROWTH = 4
@@ -37,6 +38,7 @@ class Timeline:
             for node in self._joint.graph.nodes
             if node.op == "call_function" and nodes.holds_tensors(node)
         }
+        self._early_gradients = {node for head in heads for node in head.weight_gradients}
         for head in heads:
             # All of its results are alive beside its scratch, which the last of them lets go.
             scratch = head.scratch(head.least_rows)
@@ -71,20 +73,30 @@ class Timeline:
             )
         )
         ran = joint.sorted((joint.forward | ledger.saved) & self._steps.keys())
-        forward = live_bytes([self._steps[node] for node in ran], {}, [*outputs, *ledger.saved])
+        first = liveness([self._steps[node] for node in ran], {}, [*outputs, *ledger.saved])
+        forward = [count + sum(stored.values()) for count in first.totals()]
         # Autograd holds the output gradients until backward returns.
         tangents = {node: nodes.nbytes(node) for node in joint.backward if node.op == "placeholder"}
         later = list(self._backward(draft))
-        backward = live_bytes(
+        second = liveness(
             later,
             given=dict([*saved.items(), *stored.items(), *tangents.items()]),
             results=[*gradients, *tangents],
             borrowed=list(map(nodes.storage, outputs)),
         )
-        forward = [count + sum(stored.values()) for count in forward]
+        backward, early = second.totals(), saved.keys() & self._early_gradients
+        activations, formed = (
+            [*saved.keys() - early, *stored],
+            {*map(nodes.storage, gradients), *early},
+        )
+        at_first, at_second = forward.index(max(forward)), backward.index(max(backward))
         peak = Peak(
-            max(forward),
-            max(backward),
+            Memory(
+                max(forward),
+                first.of(activations, at_first) + sum(stored.values()),
+                first.of(early, at_first),
+            ),
+            Memory(max(backward), second.of(activations, at_second), second.of(formed, at_second)),
             sum(saved.values()) + sum(stored.values()),
             sum(map(nodes.nbytes, joint.trainable)),
         )

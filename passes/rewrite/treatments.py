@@ -38,7 +38,7 @@ def rewrite(joint: Joint, plan: Plan, inputs: Inputs) -> set[Node]:
     sketched = {g: e for g, e in plan.gradients.items() if not isinstance(e, Exact)}
     at_random = [node for node, treatment in plan.treatments.items() if treatment.draws]
     draws = insert_seeds(joint, [*sketched, *at_random], plan.recomputed)
-    saved, restored = {draw.saved for draw in draws.values()}, {}
+    saved, restored = {draw.saved for draw in draws.values()}, dict[Node, Node]()
     summaries: dict[Group, dict[str, Node]] = {}
     for activation, treatment in plan.treatments.items():
         stored = REWRITES[type(treatment)](joint, activation, treatment, draws)

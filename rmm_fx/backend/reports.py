@@ -11,7 +11,7 @@ from typing import Any
 from rmm_fx import _torch
 from rmm_fx.passes.describe import GraphReport
 from rmm_fx.passes.plan.decisions import Peak
-from rmm_fx.report import LayerReport, Reason, Recomputed, Report, Rounded
+from rmm_fx.report import LayerReport, Memory, Reason, Recomputed, Report, Rounded
 
 
 def store(key: str, report: GraphReport) -> None:
@@ -36,15 +36,21 @@ def _parse(data: Any) -> GraphReport:
     )
     recomputed = tuple(Recomputed(**row) for row in fields["recomputed"])
     rounded = tuple(Rounded(**row) for row in fields["rounded"])
+    # Heads and peaks are added after a report is loaded.
+    parts = {"layers": layers, "recomputed": recomputed, "rounded": rounded}
+    parts |= {"heads": (), "peak": Memory()}  # type: ignore[dict-item]
     return GraphReport(
-        Report(
-            **fields | {"layers": layers, "recomputed": recomputed, "heads": (), "rounded": rounded}
-        ),
+        Report(**fields | parts),
         tuple(data["weights"]),
         {int(index): Reason(text) for index, text in data["skipped"].items()},
-        Peak(**data["peak"]),
+        _peak(data["peak"]),
+        _peak(data["inductor_peak"]),
         data["chunk_rows"],
     )
+
+
+def _peak(data: Any) -> Peak:
+    return Peak(**data | {part: Memory(**data[part]) for part in ("forward", "backward")})
 
 
 def _reason(text: str | None) -> Reason | None:

@@ -78,7 +78,8 @@ def explain(model: nn.Module, /, *args: Any, policy: PolicyLike = None, **kwargs
     ]
     check_rules(options.policy, model)
     layers = (*report.layers, *others)
-    return dataclasses.replace(report, layers=layers, heads=report.heads or _missed(model, layers))
+    heads = report.heads or _missed(model, layers)
+    return dataclasses.replace(report, layers=layers, heads=heads, in_eval_mode=not model.training)
 
 
 def _missed(model: nn.Module, layers: Sequence[LayerReport]) -> tuple[HeadReport, ...]:

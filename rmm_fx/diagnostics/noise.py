@@ -18,10 +18,10 @@ from rmm_fx.diagnostics.probe import LossFunction, Observation, observe
 from rmm_fx.passes.choose import Exact, Gradient
 from rmm_fx.passes.plan.groups import Group
 from rmm_fx.policy import Policy, PolicyLike, as_policy
-from rmm_fx.report import format_table
 from rmm_fx.sketches.estimator import Estimator, ratio_of
 from rmm_fx.sketches.sums import widen
 from rmm_fx.sketches.table import EXACT
+from rmm_fx.tables import format_table
 
 
 @dataclass(frozen=True)

@@ -42,9 +42,8 @@ def head_in_chunks(
     """
     with torch.autocast(labels.device.type, enabled=False):
         losses = widen(hiddens[0].new_zeros(len(labels)))
-        criterion = Criterion(
-            *(_in_type(tensor, losses.dtype) for tensor in (cap, class_weights)), smoothing
-        )
+        cap, class_weights = (_in_type(tensor, losses.dtype) for tensor in (cap, class_weights))
+        criterion = Criterion(cap, class_weights, smoothing)
         live = labels != ignore_index
         labels, factors = labels.where(live, 0), factors.to(losses.dtype).where(live, 0)
         _check_labels(labels, len(weights[0]))

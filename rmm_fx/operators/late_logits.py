@@ -126,7 +126,8 @@ class _Deferred(torch.autograd.Function):
             uncapped = _computed(dataclasses.replace(logits, cap=None))
             grad = grad * logits.cap * (1 - widen(uncapped).tanh().square())
         grad = grad.flatten(0, -2).to(dtype)
-        hidden_grads, weight_grads = [None] * terms, [None] * terms
+        hidden_grads: list[Tensor | None] = [None] * terms
+        weight_grads = hidden_grads.copy()
         with torch.autocast(grad.device.type, enabled=False):
             for at, (hidden, weight) in enumerate(zip(logits.hiddens, logits.weights, strict=True)):
                 if wanted[2 + at]:

@@ -149,7 +149,7 @@ class LazyTensor(_torch.WrapperTensor):
             inner = {name: getattr(self, name).detach()}
             return self.__tensor_unflatten__(inner, context, self.shape, self.stride())
 
-        def part(like: Tensor, index: int | None) -> Self:
+        def part(like: Tensor, index: int | None) -> LazyTensor:
             def compute() -> Tensor:
                 result = operator(source.value(), *args, **kwargs)
                 return result if index is None else result[index]

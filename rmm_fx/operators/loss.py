@@ -57,17 +57,18 @@ class _Total(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, options: _Options, *tensors: Any) -> Tensor:
         _, labels, class_weights, hidden, *_ = tensors
-        factors, count = widen(hidden.new_ones(labels.shape)), 1
+        factors = widen(hidden.new_ones(labels.shape))
         losses, unit, *gradients = _run(options, tensors, factors, options.wanted)
+        loss = losses.sum()
         if options.reduction == "mean":
             if class_weights is not None:
                 factors = widen(class_weights)[labels.clamp(0, class_weights.shape[0] - 1)]
             count = factors.where(labels != options.ignore_index, 0).sum()
             # With every label ignored the loss is NaN and the gradients are zero, as in torch.
-            unit = unit / count.where(count != 0, 1)
+            loss, unit = loss / count, unit / count.where(count != 0, 1)
         ctx.options = options
         ctx.save_for_backward(unit, *gradients)
-        return losses.sum() / count
+        return loss
 
     @staticmethod
     @once_differentiable

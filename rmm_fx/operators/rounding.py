@@ -1,7 +1,7 @@
 """Activations in 8 or 4 bits, and masks in one, as plain tensor code for Inductor to fuse.
 
 A float tensor is taken as a matrix. Each column is divided by its spread, so that a few large
-channels do not set everyone's step. Each group of neighbours in a row then has one scale:
+channels do not set everyone's step. Each group of a row's entries then has one scale:
 
     v = (x - centre) / spread,  or x / spread if that gives the group a smaller range
     code = floor(L v / scale + L + u),  where scale = max |v| and L = (2^bits - 1) / 2
@@ -13,6 +13,7 @@ alike from batch to batch, and would not average out. Taking `u` off again halve
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -26,7 +27,7 @@ from rmm_fx.sketches.randomness import WORD
 _GROUPS = {4: 32, 8: 64}
 # The centre and the spread come from this many rows, and from these ranks among them.
 SAMPLE_ROWS = 32
-_LOW, _MIDDLE, _HIGH = 3, 16, 28
+_RANKS = 3, 16, 28
 # This share of the mean spread is added to each. A column may be quiet in the sample alone.
 _FLOOR = 0.25
 # The largest code over this is still a number.
@@ -82,37 +83,66 @@ class Packing:
         """In 4 bits, `words` has a random word for each row and each column."""
         matrix = _torch.written_once(x.permute(self.order).reshape(self.matrix_shape(x)))
         if self.bits == 1:
-            return [_joined(_filled(matrix, 8).float(), 1)]
+            return [self._joined([part.float() for part in self._parts(matrix)])]
         columns, offsets = rounding_tables(matrix, words, stream)
-        width = matrix.shape[1]
-        group, levels = self._group(width), (2**self.bits - 1) / 2
-        values, (centre, inverse) = _filled(matrix, group).float(), _filled(columns[:2], group)
-        plain, centred = values * inverse, (values - centre) * inverse
-        most, least = (v.abs().unflatten(1, (-1, group)).amax(2) for v in (plain, centred))
-        # A negative scale marks a group that is centred. A NaN or an inf stays in the scale.
+        centres, inverses = self._parts(columns[:1]), self._parts(columns[1:2])
+        values = [part.float() for part in self._parts(matrix)]
+        plain = list(map(torch.mul, values, inverses))
+        centred = list(map(torch.mul, map(torch.sub, values, centres), inverses))
+        most, least = _largest(plain), _largest(centred)
+        # A negative scale marks a group that is centred, so that one must not be zero. A NaN or an
+        # inf stays in the scale.
+        least = torch.maximum(least, most * 2**-16)
         scale = _at_least_in_bf16(torch.where(least < most, -least, most))
-        each = _repeated(scale, group)
-        factors = levels / each.abs().clamp(min=_LEAST_SCALE)
-        codes = torch.where(each < 0, centred, plain) * factors
-        tables = [columns] if words is None else [columns, offsets]
-        codes = (codes + levels + _dither(tables, width, group)).floor().clamp(0, 2 * levels)
-        return [_joined(codes, self.bits), scale.bfloat16(), *tables]
+        factor, codes = self._levels / scale.abs().clamp(min=_LEAST_SCALE), []
+        for at, choices in enumerate(zip(centred, plain, strict=True)):
+            dither: Tensor | float = 0.5
+            if words is not None:
+                width = matrix.shape[1]
+                dither = _dither(
+                    self._parts(offsets[None, :width])[at], offsets[width:, None, None]
+                )
+            code = torch.where(scale < 0, *choices) * factor + self._levels + dither
+            codes.append(code.floor().clamp(0, 2 * self._levels))
+        return [self._joined(codes), scale.bfloat16(), columns, *[offsets] * (words is not None)]
 
     def unpack(self, stored: Sequence[Tensor], like: Tensor) -> Tensor:
-        """Only the shape and the type of `like` are read."""
-        matrix, width = _split(stored[0], self.bits), self.matrix_shape(like)[1]
+        """Only the shape and the type of `like` are read.
+
+        It works on whole rows: with the entries in groups, a CPU's kernel would not vectorise.
+        """
+        matrix, width = _split(stored[0].flatten(1), self.bits), self.matrix_shape(like)[1]
+        group, parts = self._group(width), 8 // self.bits
         if self.bits > 1:
-            group, levels = self._group(width), (2**self.bits - 1) / 2
-            scale, (centre, _, spread) = (
-                _repeated(stored[1].float(), group),
-                _filled(stored[2], group),
-            )
-            matrix = matrix.float() - (_dither(stored[2:], width, group) + (levels - 0.5))
-            matrix = matrix * (scale.abs() * (1 / levels)) * spread
+            scale, columns, *offsets = stored[1:]
+            scale = scale.float()[:, None].expand(-1, parts, -1, group // parts).flatten(1)
+            centre, _, spread = _filled(columns, group)
+            matrix = matrix.float() - self._levels
+            for part in offsets:
+                matrix = (
+                    matrix + 0.5 - _dither(_filled(part[None, :width], group), part[width:, None])
+                )
+            matrix = matrix * (scale.abs() * (1 / self._levels)) * spread
             matrix = matrix + torch.where(scale < 0, centre, 0)
         matrix = _first_columns(matrix, width).to(like.dtype)
         back = [self.order.index(dim) for dim in range(like.dim())]
         return matrix.reshape([like.shape[dim] for dim in self.order]).permute(back)
+
+    @property
+    def _levels(self) -> float:
+        return (2**self.bits - 1) / 2
+
+    def _parts(self, matrix: Tensor) -> Sequence[Tensor]:
+        """The slices of the columns that share bytes, each as rows x groups x its share of a group.
+
+        They all have the shape of the result, so one kernel finds the scales and writes the codes.
+        """
+        group, parts = self._group(matrix.shape[1]), 8 // self.bits
+        return _filled(matrix, group).unflatten(1, (parts, -1, group // parts)).unbind(1)
+
+    def _joined(self, codes: Sequence[Tensor]) -> Tensor:
+        shifted = (part * 2 ** (self.bits * at) for at, part in enumerate(codes[1:], 1))
+        return sum(shifted, codes[0]).to(torch.uint8)
 
 
 @torch.library.custom_op("rmm_fx::rounding_tables", mutates_args=())
@@ -125,15 +155,12 @@ def rounding_tables(x: Tensor, words: Tensor | None, stream: int) -> tuple[Tenso
     # An odd step does not keep to one position of every sequence. The first row is often unusual.
     step = max(len(x) // SAMPLE_ROWS - 1, 0) | 1
     sample = x[int(len(x) > 1) :: step][:SAMPLE_ROWS].sort(0).values
-    columns = x.new_ones(3, x.shape[1], dtype=torch.float32)
-    if len(sample):
-        low, middle, high = (
-            sample[rank * len(sample) // SAMPLE_ROWS] for rank in (_LOW, _MIDDLE, _HIGH)
-        )
-        columns[0], spread = middle, high.float() - low.float()
-        mean = spread.mean()
-        torch.where(mean > 0, spread / mean + _FLOOR, columns[1], out=columns[2])
-        torch.reciprocal(columns[2], out=columns[1])
+    if not len(sample):
+        sample = x.new_zeros(1, x.shape[1])
+    low, centre, high = (sample[rank * len(sample) // SAMPLE_ROWS] for rank in _RANKS)
+    spread = high.float() - low
+    spread = (spread / spread.mean()).float().nan_to_num_(1).add_(_FLOOR)
+    columns = torch.stack([centre.float(), spread.reciprocal(), spread])
     if words is None:
         return columns, columns.new_empty(0)
     return columns, (words * (2 * stream + 1) & WORD - 1) / float(WORD)
@@ -145,11 +172,13 @@ def _(x: Tensor, words: Tensor | None, stream: int) -> tuple[Tensor, Tensor]:
     return columns, columns.new_empty(0 if words is None else words.shape[0])
 
 
-def _dither(tables: Sequence[Tensor], width: int, group: int) -> Tensor | float:
-    """`u`. Sums of a row's and a column's offset are uniform and pairwise independent."""
-    if len(tables) < 2:
-        return 0.5
-    total = _filled(tables[1][None, :width], group) + tables[1][width:, None]
+def _largest(parts: Sequence[Tensor]) -> Tensor:
+    return functools.reduce(torch.maximum, map(torch.abs, parts)).amax(2, keepdim=True)
+
+
+def _dither(of_columns: Tensor, of_rows: Tensor) -> Tensor:
+    """`u`. Sums of a column's and a row's offset are uniform and pairwise independent."""
+    total = of_columns + of_rows
     return total - total.floor()
 
 
@@ -166,11 +195,6 @@ def _filled(matrix: Tensor, group: int) -> Tensor:
     return matrix[:, torch.arange(full, device=matrix.device).clamp(max=width - 1)]
 
 
-def _repeated(scale: Tensor, group: int) -> Tensor:
-    """For each column. With the entries in groups instead, a CPU's kernel would not vectorise."""
-    return scale[:, :, None].expand(-1, -1, group).flatten(1)
-
-
 def _first_columns(matrix: Tensor, width: int) -> Tensor:
     """A slice would have Dynamo compile again where a varying width needs no filling."""
     if _torch.known(matrix.shape[1] == width):
@@ -181,13 +205,6 @@ def _first_columns(matrix: Tensor, width: int) -> Tensor:
 def _at_least_in_bf16(scale: Tensor) -> Tensor:
     """Rounded away from zero by hand, since Inductor leaves out a cast within a kernel."""
     return ((scale * (1 + 2**-7)).view(torch.int32) & -(2**16)).view(torch.float32)
-
-
-def _joined(codes: Tensor, bits: int) -> Tensor:
-    """Columns that share a byte are far apart, so that neighbours stay neighbours for a CPU."""
-    parts = codes.unflatten(1, (8 // bits, -1)).unbind(1)
-    total = sum((part * 2 ** (bits * at) for at, part in enumerate(parts[1:], 1)), parts[0])
-    return total.to(torch.uint8)
 
 
 def _split(joined: Tensor, bits: int) -> Tensor:

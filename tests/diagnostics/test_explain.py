@@ -2,6 +2,7 @@ import copy
 
 import pytest
 import torch
+import transformers
 from torch import nn
 from torch._dynamo.utils import counters
 
@@ -102,3 +103,32 @@ def test_on_the_meta_device_a_batch_may_be_larger_than_the_machine():
         report = rmm_fx.explain(model, torch.randn(2**34, 16))
     assert report.peak_bytes > report.saved_bytes > 2**40
     assert "Predicted peak" in str(report)
+
+
+def test_it_leads_with_the_peak_and_has_one_row_for_like_blocks():
+    model, policy = Stack(5, width=32), Policy(layers={"layers.3.up": {"sketch": "exact"}})
+    report = rmm_fx.explain(model, randn(512, 32), policy=policy)
+    lines = str(report).splitlines()
+    assert lines[0].startswith("Predicted peak")
+    names = [line.split()[0] for line in lines if line.startswith("layers.")]
+    assert names[:3] == ["layers.{0-2,4}.up", "layers.{0-4}.down", "layers.3.up"]
+    assert 0 < report.peak.activations + report.peak.gradients < report.peak_bytes
+    assert report.peak.activations <= report.saved_bytes
+    assert report.peak_bytes < report.inductor_peak_bytes
+    assert "eval mode" not in str(report)
+    assert "eval mode" in str(rmm_fx.explain(model.eval(), randn(512, 32)))
+
+
+@pytest.mark.real_costs
+def test_a_language_model_far_larger_than_the_machine():
+    sizes = {"hidden_size": 8192, "intermediate_size": 28672, "num_attention_heads": 64}
+    config = transformers.LlamaConfig(vocab_size=128256, num_hidden_layers=1, **sizes)
+    with torch.device("meta"):
+        model, ids = transformers.LlamaForCausalLM(config), torch.empty(512, 2048, dtype=torch.long)
+    report = rmm_fx.explain(
+        model.bfloat16(), ids, labels=ids, use_cache=False, policy=Policy(bits=4)
+    )
+    logits = 2 * ids.numel() * config.vocab_size
+    assert report.heads[0].reason is None
+    assert {tensor.bits for tensor in report.rounded} >= {4, 8}
+    assert 100 * 2**30 < report.peak_bytes < report.inductor_peak_bytes - 2 * logits

@@ -74,6 +74,12 @@ def test_rows_of_zeros_and_of_any_size_keep_their_own_precision(bits):
 
 
 @every_width
+def test_rows_that_are_all_alike_come_back(bits):
+    x = torch.randn(64).repeat(64, 1)
+    assert error(round_trip(x, bits), x) < 1e-4
+
+
+@every_width
 @pytest.mark.parametrize("value", [torch.inf, -torch.inf, torch.nan])
 @pytest.mark.parametrize("row", [0, 1])
 def test_what_is_not_finite_stays_so(bits, value, row):

@@ -11,7 +11,7 @@ from torch import nn
 import rmm_fx
 from rmm_fx import Policy
 from rmm_fx.diagnostics.memory import peak_bytes
-from rmm_fx.passes.plan.liveness import Kind, Step, live_bytes
+from rmm_fx.passes.plan.liveness import Kind, Step, liveness
 from tests.support.interfaces import rmm
 from tests.support.models import DEVICE, Stack, randn
 
@@ -47,12 +47,12 @@ PROGRAMS = {
 def test_live_bytes(case):
     program, expected = PROGRAMS[case]
     steps = [Step(key, kind, tuple(inputs), size) for key, kind, inputs, size in program]
-    assert live_bytes(steps, {"x": 100}, ["z"]) == expected
+    assert liveness(steps, {"x": 100}, ["z"]).totals() == expected
 
 
 def test_an_output_of_forward_is_not_written_over():
     step = Step("z", POINTWISE, ("x",), 100)
-    assert live_bytes([step], {"x": 100}, ["z"], borrowed=["x"]) == [200, 100]
+    assert liveness([step], {"x": 100}, ["z"], borrowed=["x"]).totals() == [200, 100]
 
 
 class TiedModel(nn.Module):
