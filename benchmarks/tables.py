@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import re
+import statistics
 from collections.abc import Callable
 from pathlib import Path
 
@@ -16,6 +17,7 @@ from benchmarks.training_tables import Table, comparisons, grid, mean_over_tasks
 
 DOCS = Path(__file__).parent.parent / "docs"
 _GLUE, _SMALL = list(GLUE_FIELDS), "MiniLM"
+_LANGUAGE = ["lm", "lora", "t5", "scratch"]
 _RATIOS = ["inductor", *(f"rmm:ratio={ratio}" for ratio in (1.1, 2, 5, 10))]
 
 
@@ -31,6 +33,20 @@ def _noise() -> Table:
         if (noise := point["noise"])
     ]
     return [("model", "task", "step", "layers", "largest noise"), *rows]
+
+
+def _rounding() -> Table:
+    rows = [
+        (
+            run["model"],
+            bits,
+            *(f"{statistics.mean(ratios[key]):.4f}" for key in ("single", "mean")),
+            f"{max(ratios['single']):.3f}",
+        )
+        for run in results.named("rounding")
+        for bits, ratios in run["bits"].items()
+    ]
+    return [("model", "bits", "one batch", "mean of the batches", "worst layer"), *rows]
 
 
 def _sketches() -> Table:
@@ -49,7 +65,12 @@ TABLES: dict[str, Callable[[], Table]] = {
     # Several of these compile side by side, so their compile times say nothing.
     "speed-peers": lambda: _speed("speed", "compile time", "rows kept"),
     "speed-sketches": lambda: _speed("speed-sketches", "workload", "compile time"),
+    "speed-head": lambda: _speed("speed-head", "compile time", "saved share", "rows kept"),
+    "speed-head-simulated": lambda: _speed("speed-head-simulated", "compile time", "saved share"),
     "noise": _noise,
+    "rounding": _rounding,
+    "default": lambda: summary(comparisons([*_GLUE, *_LANGUAGE], file="quality-default")),
+    "default-glue-mean": lambda: mean_over_tasks(comparisons(_GLUE, file="quality-default")),
     "glue": lambda: summary(comparisons(_GLUE, _SMALL, seeds=3)),
     "glue-mean": lambda: mean_over_tasks(comparisons(_GLUE, _SMALL, seeds=3)),
     "glue-ratios": lambda: grid(comparisons(_GLUE, _SMALL, seeds=1), _RATIOS),

@@ -36,11 +36,11 @@ class Comparison:
 
 
 def comparisons(
-    tasks: Sequence[str], model: str = "", seeds: int | None = None
+    tasks: Sequence[str], model: str = "", seeds: int | None = None, file: str = "quality"
 ) -> list[Comparison]:
     """With `seeds`, only the variants that have run with that many, and on those."""
     found: dict[tuple[object, ...], dict[str, dict[int, Record]]] = defaultdict(dict)
-    for run in results.named("quality"):
+    for run in results.named(file):
         wanted = run["task"] in tasks and model in run["model"]
         if wanted and (seeds is None or run["seed"] < seeds):
             variants = found[tuple(run[key] for key in _EXPERIMENT)]
@@ -99,7 +99,7 @@ def _row(pair: Comparison) -> dict[str, str]:
         "seeds": str(len(pair.runs)),
         "score": f"{statistics.mean(scores):.1f}{spread}" if scores else "",
         "final loss": f"{ours[-1][1]:.3f}",
-        "against exact": f"{ours[-1][1] / theirs[-1][1] - 1:+.1%}",
+        "against exact": f"{ours[-1][1] / theirs[-1][1] - 1:+.2%}",
         "saved share": f"{saved:.2f}" if first["codegen"] else "",
         "steps to equal loss": f"{steps:.2f}",
         "step time": f"{step_time:.2f}" if step_time else "",
