@@ -125,7 +125,8 @@ class _Head(nn.Module):
         return transformers.modeling_outputs.BaseModelOutput(inputs_embeds)
 
     def forward(self, inputs_embeds: Tensor, labels: Tensor) -> Any:
-        logits = self.lm_head(inputs_embeds)
+        # Inductor's `auto_chunker` gives up on logits of three dimensions.
+        logits = self.lm_head(inputs_embeds.flatten(0, 1))
         loss = ForCausalLMLoss(logits, labels, self.lm_head.out_features)
         return transformers.modeling_outputs.CausalLMOutput(loss, logits)
 

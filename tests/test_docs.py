@@ -107,7 +107,9 @@ def test_the_example_trains_on_varying_lengths_and_saves(tmp_path, monkeypatch, 
     assert (tmp_path / "mrpc-model" / "model.safetensors").exists()
 
 
-@pytest.mark.parametrize("model", [[], ["--model", SMOL], ["--model", MINI]])
+@pytest.mark.parametrize(
+    "model", [[], ["--model", SMOL], pytest.param(["--model", MINI], marks=pytest.mark.slow)]
+)
 def test_the_demo_compares_both_backends(model, monkeypatch, capsys):
     train = demo._train
     monkeypatch.setattr(

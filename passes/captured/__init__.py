@@ -10,6 +10,7 @@ from torch import fx
 
 from rmm_fx import _torch
 from rmm_fx.operators.lazy import LazyTensor
+from rmm_fx.passes.captured.attention import fuse_attention_on_meta
 from rmm_fx.passes.captured.choose_heads import Decision, decide
 from rmm_fx.passes.captured.find_heads import Kind, find_heads
 from rmm_fx.passes.captured.heads import LateOutput, remove_logits
@@ -31,6 +32,8 @@ def run(
 ) -> Captured:
     """Edit the graph in place. It keeps its inputs, whose real `values` these are."""
     inline_regions(module)
+    if any(getattr(value, "is_meta", False) for value in values):
+        fuse_attention_on_meta(module)
     outputs = len(_torch.flatten(module.graph.output_node().args)[0])
     heads = decide(module.graph, values, inputs, chunk_loss)
     late = [remove_logits(module, head, choice) for head, choice in heads if not choice.reason]

@@ -1,7 +1,7 @@
 """Which activations the policy allows in fewer bits.
 
-A rule names layers. An activation follows the rule of the first linear layer that it feeds, or of
-the last layer if it feeds none.
+A rule names layers. An activation follows the rule of the first layer that it feeds, or of the
+last layer if it feeds none.
 """
 
 from __future__ import annotations
@@ -64,7 +64,7 @@ def _is_a_gradient(node: Node) -> bool:
 def _layers(
     joint: Joint, index_of: Mapping[Node, int | None], inputs: Inputs
 ) -> dict[Node, int | None]:
-    """The forward matmuls of an activation with a weight, each with its layer's `bits`."""
+    """The convolutions, and the matmuls of an activation with a weight, with their `bits`."""
     by_weight: Mapping[Any, int | None] = inputs.bits_by_weight
     ruled = {node: by_weight[index] for node, index in index_of.items() if index in by_weight}
     layers = {}
@@ -72,6 +72,8 @@ def _layers(
         sources = [argument for argument in node.all_input_nodes if argument in ruled]
         if node in joint.weights and sources:
             ruled[node] = ruled[sources[0]]
+        elif operator_name(node) == "convolution":
+            layers[node] = ruled.get(node.all_input_nodes[1], inputs.bits)
         elif operator_name(node) in nodes.MATMULS:
             for weight in joint.weights.keys() & nodes.matrices(node):
                 layers[node] = ruled.get(weight, inputs.bits)

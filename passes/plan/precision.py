@@ -50,7 +50,7 @@ def needs(ledger: Ledger, before_a_layer: Collection[Node]) -> dict[Node, Need]:
             if again and operator_name(user) in _COMPARISONS:
                 masks.add(user)
             elif again or user in joint.backward:
-                bits = max(bits, _read_by(user, node, before_a_layer))
+                bits = max(bits, _read_by(user, node, ledger, before_a_layer))
                 later = found[user] if again else Need()
                 bits, masks = max(bits, later.bits), masks | later.masks
         found[node] = Need(bits, frozenset(masks))
@@ -60,10 +60,10 @@ def needs(ledger: Ledger, before_a_layer: Collection[Node]) -> dict[Node, Need]:
     return found
 
 
-def _read_by(user: Node, node: Node, before_a_layer: Collection[Node]) -> float:
+def _read_by(user: Node, node: Node, ledger: Ledger, before_a_layer: Collection[Node]) -> float:
     name = operator_name(user)
     if name.startswith("_scaled_dot_product"):
-        return _by_attention(user, node)
+        return _by_attention(user, node, ledger.recomputed)
     if name in ("bmm", "baddbmm"):
         return CAREFUL
     if name == "sub" and _is_a_difference(user):
@@ -82,16 +82,16 @@ def _read_by(user: Node, node: Node, before_a_layer: Collection[Node]) -> float:
     return FEWEST if harmless else ALL
 
 
-def _by_attention(user: Node, node: Node) -> float:
-    """It exponentiates the error of its queries and keys, against the log-sum-exp."""
-    if "backward" not in operator_name(user) and nodes.makes_random_numbers(user):
-        # Run again on other inputs, it would be another node, with another mask.
-        return ALL
-    if any(node is _torch.argument(user, name) for name in ("query", "key", "value", "out")):
+def _by_attention(user: Node, node: Node, again: Collection[Node]) -> float:
+    """Backward exponentiates the product of queries and keys against forward's log-sum-exp. Where
+    that is large even 8 bits blow up, unless the sum is found again from the same values.
+    """
+    if any(node is _torch.argument(user, name) for name in ("value", "out")):
         return CAREFUL
-    # Its other results agree with its inputs if it runs again, and are row statistics if not.
     own = operator_name(node) == "getitem" and "_scaled_dot" in operator_name(nodes.source(node))
-    return CAREFUL if own else ALL
+    paired = any(node is _torch.argument(user, name) for name in ("query", "key"))
+    agrees = "backward" not in operator_name(user) or _torch.argument(user, "logsumexp") in again
+    return CAREFUL if agrees and (own or paired) else ALL
 
 
 def _is_a_difference(sub: Node) -> bool:

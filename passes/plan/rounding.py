@@ -5,7 +5,7 @@ They are offered last. What a tensor can bear depends on all that backward compu
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 
 import torch
 from torch.fx import Node
@@ -26,7 +26,7 @@ _LEAST_COLUMNS = 8
 def floats(draft: Draft) -> Iterator[Move]:
     allowed = draft.roundable.bits
     needs = precision.needs(draft.ledger, draft.roundable.before_a_layer) if allowed else {}
-    for node in draft.joint.sorted(draft.ledger.saved & allowed.keys()):
+    for node in _restorable(draft, allowed):
         bits = max(needs[node].bits, allowed[node])
         if bits != precision.ALL and nodes.value(node).is_floating_point():
             recipe = Recipe(extra=needs[node].masks)
@@ -34,13 +34,27 @@ def floats(draft: Draft) -> Iterator[Move]:
 
 
 def masks(draft: Draft) -> Iterator[Move]:
-    for node in draft.joint.sorted(draft.ledger.saved):
-        # Whoever passed a mask in still holds it.
-        if nodes.value(node).dtype == torch.bool and node.op == "call_function":
-            asked = node in draft.roundable.bits or node not in draft.joint.forward
-            large = payoff.is_worth_packing(nodes.value(node))
-            if large or (asked and draft.roundable.bits):
-                yield from _offer(node, 1, Recipe(), Fidelity.EXACT)
+    joint = draft.joint
+    found = {node for node in draft.ledger.saved if nodes.value(node).dtype == torch.bool}
+    # The caller holds the masks that it passes in or gets back.
+    found -= {nodes.storage(node) for node in joint.outputs[: joint.forward_outputs] if node}
+    for node in _restorable(draft, {node for node in found if node.op == "call_function"}):
+        if draft.roundable.bits or payoff.is_worth_packing(nodes.value(node)):
+            yield from _offer(node, 1, Recipe(), Fidelity.EXACT)
+
+
+def _restorable(draft: Draft, candidates: Collection[Node]) -> list[Node]:
+    """The saved candidates that no recomputed random operator depends on.
+
+    What backward computes from a restored tensor is a new node, and would draw other numbers.
+    """
+    ledger, barred = draft.ledger, set[Node]()
+    waiting = list(filter(nodes.makes_random_numbers, ledger.recomputed)) if candidates else []
+    while waiting:
+        inputs = set(waiting.pop().all_input_nodes) - barred
+        barred |= inputs
+        waiting += inputs & ledger.recomputed
+    return draft.joint.sorted(ledger.saved.intersection(candidates) - barred)
 
 
 def _offer(node: Node, bits: int, recipe: Recipe, fidelity: Fidelity) -> Iterator[Move]:
@@ -48,6 +62,8 @@ def _offer(node: Node, bits: int, recipe: Recipe, fidelity: Fidelity) -> Iterato
     if like.dim() < 2 or like.layout != torch.strided or _torch.depends_on_data(like):
         return
     packing, size = Packing.of(like, bits), nodes.nbytes(node)
+    if not size:
+        return
     (rows, width), stored = packing.matrix_shape(like), packing.stored_bytes(like)
     # Where the row count varies, a short batch must not decide.
     enough = not isinstance(rows, int) or (rows >= SAMPLE_ROWS and 3 * stored < 2 * size)

@@ -28,6 +28,7 @@ def read_restored(joint: Joint, restored: Mapping[Node, Node], saved: Collection
             for argument in changed:
                 node.replace_input_with(argument, others[argument])
             continue
+        assert not nodes.makes_random_numbers(node), f"a copy of {node} would draw other numbers"
         with joint.graph.inserting_after(node):
             others[node] = joint.graph.node_copy(node, lambda old: others.get(old, old))
         # The partitioner would look for the twin in forward of an attention that is recomputed.

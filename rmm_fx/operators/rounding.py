@@ -32,8 +32,6 @@ _RANKS = 3, 16, 28
 _FLOOR = 0.25
 # The largest code over this is still a number.
 _LEAST_SCALE = 2.0**-120
-# Trailing dimensions count as columns until there are this many, and up to this many.
-_FEW_COLUMNS, _MOST_COLUMNS = 256, 8192
 
 
 @dataclass(frozen=True)
@@ -42,24 +40,15 @@ class Packing:
 
     bits: int
     order: tuple[int, ...]
-    column_dims: int
 
     @classmethod
     def of(cls, like: Tensor, bits: int) -> Packing:
         strides = [_torch.hint(stride) for stride in like.stride()]
-        order = sorted(range(like.dim()), key=lambda dim: -strides[dim])
-        sizes, count = [like.shape[dim] for dim in order], 1
-        while count < like.dim() - 1 and all(isinstance(n, int) for n in sizes[-count - 1 :]):
-            if math.prod(sizes[-count:]) > _FEW_COLUMNS or like.dim() - count < 3:
-                break
-            if math.prod(sizes[-count - 1 :]) > _MOST_COLUMNS:
-                break
-            count += 1
-        return cls(bits, tuple(order), count)
+        return cls(bits, tuple(sorted(range(like.dim()), key=lambda dim: -strides[dim])))
 
     def matrix_shape(self, like: Tensor) -> tuple[int, int]:
-        sizes, split = [like.shape[dim] for dim in self.order], like.dim() - self.column_dims
-        return math.prod(sizes[:split]), math.prod(sizes[split:])
+        *rows, width = (like.shape[dim] for dim in self.order)
+        return math.prod(rows), width
 
     def stored_bytes(self, like: Tensor) -> int:
         rows, width = self.matrix_shape(like)

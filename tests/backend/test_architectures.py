@@ -3,18 +3,7 @@ import pytest
 from benchmarks import architectures
 
 # One of each family runs by default.
-QUICK = {
-    "roberta",
-    "gpt2",
-    "llama",
-    "gemma2",
-    "t5",
-    "vit",
-    "convnext",
-    "whisper",
-    "mixtral",
-    "qwen3_moe",
-}
+QUICK = {"roberta", "gpt2", "llama", "t5", "mixtral"}
 NAMES = [
     name if name in QUICK else pytest.param(name, marks=pytest.mark.slow)
     for name in architectures.ARCHITECTURES
@@ -33,7 +22,7 @@ def test_trains_without_bias_in_fewer_bytes(name):
 
 
 # One of each kind of head runs by default.
-QUICK_HEADS = {"distilbert", "gpt2", "gemma2", "bart"}
+QUICK_HEADS = {"gpt2", "gemma2"}
 
 
 @pytest.mark.real_costs

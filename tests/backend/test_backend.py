@@ -31,7 +31,14 @@ def test_only_weight_gradients_change_and_they_are_unbiased(interface, sketch):
     )
 
 
-@pytest.mark.parametrize(("sketch", "rank"), [("auto", 0), ("auto", 3), ("gaussian", 0)])
+@pytest.mark.parametrize(
+    ("sketch", "rank"),
+    [
+        ("auto", 0),
+        pytest.param("auto", 3, marks=pytest.mark.slow),
+        pytest.param("gaussian", 0, marks=pytest.mark.slow),
+    ],
+)
 def test_through_inductor_with_odd_transposed_and_varying_inputs(sketch, rank):
     model = nn.Sequential(*mlp(), nn.ReLU(), nn.Linear(16, 7)).to(DEVICE)
     compiled = rmm(model, dynamic=True, compiler="inductor", sketch=sketch, rank=rank, ratio=2.5)

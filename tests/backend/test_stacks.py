@@ -86,7 +86,7 @@ def test_accelerate_with_mixed_precision(checkpointing):
     assert varying(model, lambda: prepared(**batch).loss) == expected(model)
 
 
-@pytest.mark.parametrize("dropout", [0.0, 0.1])
+@pytest.mark.parametrize("dropout", [0.0, pytest.param(0.1, marks=pytest.mark.slow)])
 def test_lora_sketches_adapters_from_the_first_block_and_saves_memory(dropout):
     model, batch = architectures.build("llama", DEVICE)
     config = peft.LoraConfig(
@@ -105,7 +105,8 @@ def test_lora_sketches_adapters_from_the_first_block_and_saves_memory(dropout):
         assert varying(model, lambda: compiled(**batch).loss) == sketched
 
 
-@pytest.mark.parametrize("lora", [False, pytest.param(True, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("lora", [False, True])
 def test_trainer_with_checkpointing_autocast_and_varying_lengths(tmp_path, lora):
     """Trainer runs the model through Accelerate, so this covers both."""
     model, batch = architectures.build("llama", DEVICE)

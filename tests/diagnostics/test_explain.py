@@ -131,4 +131,6 @@ def test_a_language_model_far_larger_than_the_machine():
     logits = 2 * ids.numel() * config.vocab_size
     assert report.heads[0].reason is None
     assert {tensor.bits for tensor in report.rounded} >= {4, 8}
-    assert 100 * 2**30 < report.peak_bytes < report.inductor_peak_bytes - 2 * logits
+    assert 100 * 2**30 < report.peak_bytes < report.inductor_peak_bytes / 2
+    # Attention's scores, which a GPU never holds, would be twice the size of the logits.
+    assert 3 * logits < report.inductor_peak_bytes < 5 * logits

@@ -14,7 +14,14 @@ from tests.support.models import DEVICE, Stack, after_a_break, loss_fn, mlp, ran
 from tests.support.statistics import noisy_names
 
 
-@pytest.mark.parametrize("policy", [Policy(), Policy("gaussian", center=False), Policy(rank=4)])
+@pytest.mark.parametrize(
+    "policy",
+    [
+        Policy(),
+        Policy("gaussian", center=False),
+        pytest.param(Policy(rank=4), marks=pytest.mark.slow),
+    ],
+)
 def test_agrees_with_repeated_compiled_passes(policy):
     model, batch = architectures.build("t5", DEVICE)
     model.eval()

@@ -4,6 +4,7 @@ import pytest
 import torch
 from torch import nn
 from torch.nn import functional
+from torch.utils.checkpoint import checkpoint
 
 import rmm_fx
 from benchmarks import architectures
@@ -11,7 +12,7 @@ from rmm_fx import Policy
 from rmm_fx.diagnostics.memory import saved_bytes
 from rmm_fx.passes.plan.decisions import Round
 from tests.support.interfaces import gradients, rmm, through_functorch, warnings_over_steps
-from tests.support.models import DEVICE, Custom, Stack, checkpointed, mlp, randn
+from tests.support.models import DEVICE, Custom, Stack, mlp, randn
 from tests.support.statistics import close, noisy_names
 
 EXACT_ROWS = {"max_noise": 0}
@@ -66,6 +67,16 @@ def test_a_tensors_role_decides_its_width(capture, name):
     assert widths - {1} == ({bits} if bits else set())
 
 
+def attending(m, x, dropout=0.0, mask=None):
+    q, k, v = (m.layer(x * scale).view(2, 1, -1, 16) for scale in (1, 2, -1))
+    return functional.scaled_dot_product_attention(q, k, v, mask, dropout).flatten(0, 2) @ m.w
+
+
+def test_attention_with_scores_in_the_hundreds_does_not_blow_up():
+    model = Custom(attending)
+    assert worst_error(model, rmm(model, bits=4, **EXACT_ROWS), 10 * randn(128, 16)) < 1
+
+
 @pytest.mark.parametrize("checkpointing", [False, True])
 def test_attention_never_reads_anything_made_from_4_bits(checkpointing):
     model, batch = architectures.build("llama", DEVICE, num_hidden_layers=1)
@@ -76,13 +87,48 @@ def test_attention_never_reads_anything_made_from_4_bits(checkpointing):
     if checkpointing:
         assert ("embed_tokens", 8) in widths
     else:
-        assert {bits for name, bits in widths if name in ("self_attn", "v_proj")} == {8}
+        assert [bits for name, bits in widths if name in ("self_attn", "v_proj")] == [8, 8]
         assert {bits for name, bits in widths if name in ("gate_proj", "up_proj")} == {4}
 
 
-@pytest.mark.parametrize("call", [{}, {"call": checkpointed}], ids=["plain", "checkpointed"])
-def test_dropout_draws_the_same_masks_as_with_no_rounding(call):
-    model, x = Stack(2, width=64, dropout=0.3, **call), randn(256, 64)
+def masked_then_dropped(m, x, mask):
+    return functional.dropout(m.layer(x).masked_fill(mask[:, :16], 0), 0.5) @ m.w
+
+
+@pytest.mark.parametrize(
+    "inner", [masked_then_dropped, lambda m, x, mask: attending(m, x, 0.2, mask[:64] | mask[64:])]
+)
+def test_a_mask_ahead_of_a_recomputed_dropout_leaves_its_draw_alone(inner):
+    def outer(m, x):
+        return checkpoint(inner, m, x, x.detach().repeat(1, 4).cumsum(1) > -1, use_reentrant=False)
+
+    model, x = Custom(outer), randn(128, 16)
+    reference = torch.compile(model, backend="aot_eager")
+    assert worst_error(model, rmm(model, sketch="exact", **EXACT_ROWS), x, reference) < 1e-4
+
+
+def test_rows_of_zeros_ahead_of_a_norm_in_four_dimensions():
+    model = nn.Sequential(nn.Linear(32, 32, bias=False), nn.RMSNorm(32, 1e-6), nn.Linear(32, 32))
+    x = randn(4, 16, 16, 32)
+    x[:, :, -1] = 0
+    assert worst_error(model.to(DEVICE), rmm(model, bits=4, **EXACT_ROWS), x) < 0.2
+
+
+@pytest.mark.filterwarnings("ignore:.*bits has no effect")
+def test_an_empty_tensor():
+    model = Custom(lambda m, x: functional.gelu(x * m.w[0]))
+    assert not gradients(model, rmm(model, bits=8), randn(2, 4, 0, 16))["w"].any()
+
+
+def test_rules_cover_convolutions():
+    model = nn.Sequential(nn.Conv2d(3, 8, 1), nn.GELU(), nn.Conv2d(8, 8, 1)).to(DEVICE)
+    policy = Policy(bits=4, layers={"2": {"bits": 8}})
+    report = rmm_fx.explain(model, randn(2, 3, 32, 32), policy=policy)
+    assert {tensor.bits for tensor in report.rounded} == {8}
+
+
+def test_dropout_draws_the_same_masks_as_with_no_rounding():
+    model, x = Stack(2, width=64, dropout=0.3), randn(256, 64)
     reference = rmm(model, sketch="exact", **EXACT_ROWS)
     assert 1e-4 < worst_error(model, rmm(model, bits=4, **EXACT_ROWS), x, reference) < 0.3
 
@@ -132,6 +178,7 @@ def test_beside_a_sketch_and_under_autocast(options):
         assert saved_bytes(model, lambda: run(x)) < 0.75 * saved_bytes(model, lambda: plain(x))
 
 
+@pytest.mark.slow
 def test_a_budget_counts_the_rounded_bytes():
     model, x = Stack(8, width=32), randn(4096, 32)
     loose, tight = (

@@ -50,6 +50,7 @@ def test_under_inductor_a_budget_holds_no_dead_buffer_for_reuse():
     assert ours < reusing
 
 
+@pytest.mark.slow
 def test_without_numbered_blocks_recomputation_is_still_local():
     model = nn.Sequential(
         *(layer for _ in range(16) for layer in (nn.Linear(32, 32), nn.GELU()))
@@ -73,7 +74,12 @@ def test_gradients_stay_right(sketch):
 @pytest.mark.filterwarnings("ignore::rmm_fx.RMMWarning")
 @pytest.mark.parametrize(
     ("name", "compiler"),
-    [("roberta", "aot_eager"), ("llama", "aot_eager"), ("t5", "aot_eager"), ("gpt2", "inductor")],
+    [
+        ("roberta", "aot_eager"),
+        ("llama", "aot_eager"),
+        ("t5", "aot_eager"),
+        pytest.param("gpt2", "inductor", marks=pytest.mark.slow),
+    ],
 )
 def test_the_lowest_budget_is_exact_recomputation(name, compiler):
     model, batch = architectures.build(name, DEVICE)
