@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from rmm_fx._torch import flatten, need
+from rmm_fx._torch import WrapperTensor, flatten, need
 
 if TYPE_CHECKING:
     from benchmarks.simulated.kernels import Kernel
@@ -69,7 +69,11 @@ class Device(TorchDispatchMode):
             raise RuntimeError("GPU code must run inside a `with` block of the simulated device")
         return devices[-1]
 
-    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(
+        self, operator: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        if any(issubclass(kind, WrapperTensor) for kind in types):
+            return NotImplemented
         kwargs = kwargs or {}
         devices = [
             leaf.device if isinstance(leaf, Tensor) else leaf

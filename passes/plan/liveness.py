@@ -29,6 +29,8 @@ class Step:
     kind: Kind
     inputs: tuple[Hashable, ...]
     bytes: int
+    # Whether it changes a few entries of a large input, which Inductor does in place.
+    scatters: bool = False
 
 
 @dataclass(frozen=True)
@@ -71,7 +73,7 @@ def liveness(
     for time, keys in reads.items():
         step = steps[time]
         # A fused kernel writes over an input of the same size that nothing reads again.
-        in_place = step.kind is Kind.POINTWISE and any(
+        in_place = (step.kind is Kind.POINTWISE or step.scatters) and any(
             last[key] == time and sizes.get(key) == step.bytes for key in keys - protected
         )
         starts[step.key] = time + in_place

@@ -49,14 +49,14 @@ class Timeline:
         return self._run(draft)[0]
 
     def chunk_rows(self, draft: Draft) -> dict[Node, int]:
-        """Each head's chunks grow into the memory that is spare while it runs."""
+        """Each head's chunks grow into half of the memory that is predicted to be spare as it runs."""
         if not self._heads:
             return {}
         peak, live = self._run(draft)
         chunks = {}
         for head in self._heads:
             used = max(live.get(node, 0) for node in (head.node, *head.node.users))
-            multiple = 1 + (peak.highest - used) // (head.row_bytes * head.least_rows)
+            multiple = 1 + (peak.highest - used) // (2 * head.row_bytes * head.least_rows)
             chunks[head.node] = head.least_rows * min(multiple, _MOST_CHUNK_GROWTH)
         return chunks
 
@@ -169,7 +169,7 @@ def _step(node: Node) -> Step:
         kind = Kind.POINTWISE
     else:
         kind = Kind.REDUCTION if cost.is_light(node) else Kind.KERNEL
-    return Step(node, kind, inputs, nodes.nbytes(node))
+    return Step(node, kind, inputs, nodes.nbytes(node), "index_put" in operator_name(node))
 
 
 def _sum_fused_with(node: Node) -> Node | None:

@@ -7,6 +7,8 @@ from torch import nn
 
 from benchmarks import simulated
 from rmm_fx.sketches import kernels, sampling
+from tests.support import heads
+from tests.support.costs import pretend_that_chunks_pay
 from tests.support.interfaces import rmm, through_apply
 
 pytestmark = pytest.mark.usefixtures("sketches_pay")
@@ -159,3 +161,31 @@ def test_a_noise_limit_gets_the_cpus_gradients(activation):
     model = mlp()
     model[2] = activation()
     compare(model, *compiled(max_noise=1), torch.float32)
+
+
+@pytest.mark.parametrize(("bits", "most"), [(8, 0.02), (4, 0.2)])
+def test_rounded_activations(interpreter, bits, most):
+    model, x, y = mlp(), torch.randn(128, 64), torch.randn(128, 64)
+    placed, *inputs = simulated.to_device([model, x, y], interpreter)
+    run = rmm(placed, compiler="inductor", bits=bits, sketch="exact", max_noise=0)
+    assert 1e-4 < worst_error(gradients(placed, run, *inputs), gradients(model, model, x, y)) < most
+
+
+@every_type
+def test_a_chunked_head_and_its_late_logits(interpreter, dtype, monkeypatch):
+    pretend_that_chunks_pay(monkeypatch)
+    model, inputs = heads.Language(bias=True).to(dtype), heads.batch()
+    model.embedding.requires_grad_(False)
+    placed, *placed_inputs = simulated.to_device([model, *inputs], interpreter)
+    loss, logits = heads.exactly(placed, compiler="inductor")(*placed_inputs)
+    wanted_loss, wanted_logits = model(*inputs)
+    found, wanted = (
+        torch.autograd.grad(100 * value, [owner.head.weight, owner.head.bias, owner.body.weight])
+        for value, owner in ((loss, placed), (wanted_loss, model))
+    )
+    assert "cross_entropy_rows" in interpreter.kernels_run
+    heads.assert_equal_to_rounding(
+        [tensor.detach().cpu() for tensor in (loss, logits, *found)],
+        [wanted_loss, wanted_logits, *wanted],
+        dtype,
+    )

@@ -100,3 +100,11 @@ def test_a_block_compiled_alone_saves_little_although_its_own_peak_rises():
     model(x).sum().backward()
     alone = rmm_fx.explain(Stack(1), x, policy=Policy(memory_budget=0.2))
     assert "only with a higher peak" in alone.missed_budget
+
+
+def test_an_embeddings_gradient_is_scattered_into_its_zeros():
+    steps = [
+        Step("zeros", Kind.POINTWISE, (), 100),
+        Step("z", Kind.KERNEL, ("zeros",), 100, scatters=True),
+    ]
+    assert max(liveness(steps, {}, ["z"]).totals()) == 100
