@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from rmm_fx import _torch
-from rmm_fx.operators.products import ProductSum, unbounded_product
+from rmm_fx.operators.products import ProductSum, summed_linears, unbounded_product
 from rmm_fx.operators.softmax import Criterion, row_losses
 from rmm_fx.sketches.sums import column_sums, widen
 
@@ -35,10 +35,8 @@ def head_in_chunks(
 ) -> list[Tensor]:
     """Each row's loss, a `unit`, and the gradients of `factors . losses` over that unit.
 
-    The unit keeps fp16 gradients in range.
-
-    `wanted` says which of the hiddens, the weights and the bias get a gradient. The products are in
-    the type of the first hidden matrix.
+    The unit keeps fp16 gradients in range. `wanted` says which of the hiddens, the weights and the
+    bias get a gradient. The products are in the type of the first hidden matrix.
     """
     with torch.autocast(labels.device.type, enabled=False):
         losses = widen(hiddens[0].new_zeros(len(labels)))
@@ -100,10 +98,7 @@ class _Sums:
 
     def logits(self, rows: Tensor | slice) -> Tensor:
         self._rows = [hidden[rows].to(self._dtype) for hidden in self._hiddens]
-        logits = torch.nn.functional.linear(self._rows[0], self._weights[0], self._bias)
-        for x, weight in zip(self._rows[1:], self._weights[1:], strict=True):
-            logits.addmm_(x, weight.T)
-        return logits
+        return summed_linears(self._rows, self._weights, self._bias)
 
     def add(self, rows: Tensor | slice, gradient: Tensor, alone: bool) -> None:
         """`gradient` is that of the latest logits. If they are `alone`, there is nothing to sum."""

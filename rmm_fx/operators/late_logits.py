@@ -18,6 +18,7 @@ from rmm_fx import _torch
 from rmm_fx.operators import views
 from rmm_fx.operators.lazy import Family, LazyTensor, Promise
 from rmm_fx.operators.logits import CrossEntropy, Logits
+from rmm_fx.operators.products import summed_linears
 from rmm_fx.operators.views import Call
 from rmm_fx.sketches.sums import widen
 
@@ -85,13 +86,11 @@ def _formula(tensors: Sequence[Any]) -> Logits:
 
 
 def _computed(logits: Logits) -> Tensor:
-    (first, *hiddens), dtype = logits.hiddens, logits.hiddens[0].dtype
-    weights = [weight.to(dtype) for weight in logits.weights]
+    first, dtype = logits.hiddens[0], logits.hiddens[0].dtype
+    hiddens = [hidden.flatten(0, -2).to(dtype) for hidden in logits.hiddens]
     bias = None if logits.bias is None else logits.bias.to(dtype)
     with torch.autocast(first.device.type, enabled=False):
-        result = functional.linear(first.flatten(0, -2), weights[0], bias)
-        for hidden, weight in zip(hiddens, weights[1:], strict=True):
-            result.addmm_(hidden.flatten(0, -2).to(dtype), weight.T)
+        result = summed_linears(hiddens, [weight.to(dtype) for weight in logits.weights], bias)
     if logits.cap is not None:
         result = result.tanh_() * logits.cap
     return result.unflatten(0, first.shape[:-1])

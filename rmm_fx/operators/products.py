@@ -1,8 +1,9 @@
-"""Products of 16-bit matrices with a result in fp32, by the quickest way that a device has."""
+"""A head's matmuls. In 16 bits they reach fp32 results by the quickest way that a device has."""
 
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -11,6 +12,14 @@ from rmm_fx.sketches.sums import widen
 
 # Where a matmul cannot add to a wider matrix, it goes through a buffer of about this many entries.
 _BUFFER_ENTRIES = 2**22
+
+
+def summed_linears(xs: Sequence[Tensor], weights: Sequence[Tensor], bias: Tensor | None) -> Tensor:
+    """`sum_k xs[k] @ weights[k].T + bias`, in one buffer."""
+    total = torch.nn.functional.linear(xs[0], weights[0], bias)
+    for x, weight in zip(xs[1:], weights[1:], strict=True):
+        total.addmm_(x, weight.T)
+    return total
 
 
 def unbounded_product(left: Tensor, right: Tensor) -> Tensor:
