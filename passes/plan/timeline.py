@@ -49,7 +49,7 @@ class Timeline:
         return self._run(draft)[0]
 
     def chunk_rows(self, draft: Draft) -> dict[Node, int]:
-        """Each head's chunks grow into half of the memory that is predicted to be spare as it runs."""
+        """Each head's chunks grow into half of the memory that is predicted to be spare."""
         if not self._heads:
             return {}
         peak, live = self._run(draft)
