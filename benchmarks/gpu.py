@@ -38,7 +38,7 @@ WAVES: Sequence[Wave] = (
         "roberta": ("budget=0.5", "checkpoint", "rmm", "rmm:ratio=4"),
         "vit": ("rmm:ratio=4",),
     },
-    {"causal-lm": ("checkpoint", "rmm:ratio=4"), "lora": ("rmm:ratio=4",)},
+    {"causal-lm": ("checkpoint+rmm", "rmm", "rmm:bits=4"), "lora": ("rmm:ratio=4",)},
 )
 
 _ROOT = Path(__file__).parent.parent

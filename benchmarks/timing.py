@@ -170,6 +170,7 @@ def _prediction(workload: Workload, variant: str) -> Record:
     policy = variants.policy_of(variant)
     if policy is None:
         return {}
+    variants.set_checkpointing(workload.model, variant)
     with workload.precision():
         report = rmm_fx.explain(workload.model, **workload.batch, policy=policy)
     return {"predicted_peak_bytes": report.peak_bytes}

@@ -51,6 +51,13 @@ def policy_of(variant: str) -> rmm_fx.Policy | None:
     return parse_options(options.pop("mode", None), options).policy
 
 
+def set_checkpointing(model: Any, variant: str) -> bool:
+    """Turn it on if the variant has it, and say whether it does."""
+    if wanted := variant == "checkpoint" or variant.startswith(_CHECKPOINTED):
+        model.gradient_checkpointing_enable({"use_reentrant": False})
+    return wanted
+
+
 def prepare(
     model: Any, variant: str, blocks: Sequence[Any] = (), **more: Any
 ) -> Callable[..., Any]:
@@ -58,8 +65,7 @@ def prepare(
 
     Peers other than Inductor change torch's global settings: see `own_settings`.
     """
-    if variant == "checkpoint" or variant.startswith(_CHECKPOINTED):
-        model.gradient_checkpointing_enable({"use_reentrant": False})
+    if set_checkpointing(model, variant):
         _SETTINGS.enter_context(_torch.tracing_through_checkpoints())
         variant = variant.partition("+")[2] or "inductor"
     kind, keywords = variant.partition(":")[0], rmm_options(variant)
