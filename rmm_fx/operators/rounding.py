@@ -56,7 +56,7 @@ class Packing:
         groups = _torch.hint(rows) * _torch.hint(_group_count(width, group))
         if self.bits == 1:
             return groups
-        tables = 3 * width + (rows + width) * (self.bits == 4)
+        tables = 3 * width + (rows + width) * int(self.bits == 4)
         return groups * (group * self.bits // 8 + 2) + 4 * _torch.hint(tables)
 
     def _group(self, width: int) -> int:
@@ -173,7 +173,7 @@ def _dither(of_columns: Tensor, of_rows: Tensor) -> Tensor:
 
 def _group_count(width: int, group: int) -> int:
     """Where the width varies there is one to spare, as Dynamo would compile again for just one."""
-    return (width + group - 1) // group + (not isinstance(width, int))
+    return (width + group - 1) // group + int(not isinstance(width, int))
 
 
 def _filled(matrix: Tensor, group: int) -> Tensor:

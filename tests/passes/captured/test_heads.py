@@ -228,7 +228,7 @@ def viewed_and_read_after_a_break(model, hidden, labels):
 NEAR_MISSES = {
     "viewed and read after a break": (viewed_and_read_after_a_break, None),
     "rounded weight": (
-        with_logits(lambda m, h: functional.linear(h, m.head.weight.bfloat16().float())),
+        with_logits(lambda m, h: functional.linear(h, m.head.weight.to(torch.float8_e5m2).float())),
         HeadReason.NOT_FOUND,
     ),
     "returned transposed": (
