@@ -141,13 +141,12 @@ def _unused_rules(
     policy: Policy, names: Names, modules: Iterable[nn.Module], not_linear: Collection[str]
 ) -> list[str]:
     """A message for each rule that decides no trainable layer among the modules."""
-    layers, used, modules = [], set(), list(modules) if policy.layers else []
-    convolutions = [m for m in modules if hasattr(m, "kernel_size") and hasattr(m, "weight")]
-    used |= {
-        rule
-        for module in convolutions
-        if "bits" in policy.layers.get(rule := names.rule_for(policy, module, "weight") or "", ())
-    }
+    layers, used, modules = [], set[str | None](), list(modules) if policy.layers else []
+    # Of a rule's keys, only `bits` concerns a convolution.
+    for module in (m for m in modules if hasattr(m, "kernel_size") and hasattr(m, "weight")):
+        rule = names.rule_for(policy, module, "weight")
+        if rule and "bits" in policy.layers[rule]:
+            used.add(rule)
     for module, attribute, weight in matrix_parameters(modules):
         known_as, rule = (
             names.of_layer(module, attribute),
